@@ -1,0 +1,52 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+# The version that the tests and the published figures use. The package itself allows a range.
+TORCH ?= torch==2.13.0
+
+BIN := .venv/bin
+NATIVE := $(shell find csrc tests/native -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test lint format bench clean
+
+demo: .venv/.built
+	$(BIN)/ntkit spectrum --out ntkit-spectrum
+
+test: .venv/.built .venv/.tools
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest $(ARGS)
+
+bench: .venv/.built
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+lint: .venv/.built .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/cmake -S . -B build/warnings -DNTKIT_WERROR=ON -DNTKIT_NATIVE_TESTS=ON \
+	    -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
+	    -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)" --log-level=WARNING
+	$(BIN)/cmake --build build/warnings --parallel 2
+
+format: .venv/.tools
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+clean:
+	rm -rf build dist .venv
+
+.venv/.base:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" scikit-build-core pybind11 cmake ninja
+	touch $@
+
+INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation \
+    --config-settings=build-dir=build/editable --editable
+
+.venv/.built: .venv/.base pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+	$(INSTALL) .
+	touch $@
+
+.venv/.tools: .venv/.base pyproject.toml | .venv/.built
+	$(INSTALL) ".[test,lint]"
+	touch $@

@@ -1,0 +1,103 @@
+// Copies pieces of a factor into the layouts of micro_kernel.h. Strides, edges and the change of
+// precision all end here: the micro-kernel sees whole tiles, padded with zeros.
+#pragma once
+
+#include "cpu/micro_kernel.h"
+
+namespace ntkit::cpu {
+namespace {
+
+NTKIT_INLINE Index row_offset(const Rows& rows, Index row) {
+  if (rows.outputs == 1) return row * rows.sample_stride;
+  return row / rows.outputs * rows.sample_stride + row % rows.outputs * rows.output_stride;
+}
+
+// Rows [row, row + rows) and columns [column, column + depth) of a factor.
+struct Piece {
+  const Factor& factor;
+  Index row, rows, column, depth;
+};
+
+template <class Source>
+NTKIT_INLINE const Source* row_start(const Piece& piece, Index i) {
+  const Factor& factor = piece.factor;
+  return static_cast<const Source*>(factor.data) + row_offset(factor.rows, piece.row + i) +
+         piece.column * factor.column_stride;
+}
+
+template <class Source, class T>
+void pack_strip_from(const Piece& piece, T* strip) {
+  const Index step = piece.factor.column_stride, depth = piece.depth;
+  for (Index i = 0; i < kStripRows; ++i) {
+    T* to = strip + i * kStripStride<T>;
+    if (i >= piece.rows) {
+      __builtin_memset(to, 0, depth * sizeof(T));
+      continue;
+    }
+    const Source* from = row_start<Source>(piece, i);
+    Index k = 0;
+    if (step == 1) {
+      for (; k + kLanes<T> <= depth; k += kLanes<T>) store(to + k, load<T>(from + k));
+    }
+    for (; k < depth; ++k) to[k] = static_cast<T>(from[k * step]);
+  }
+}
+
+template <class Source, class T>
+void pack_panel_from(const Piece& piece, T* panel) {
+  constexpr int columns = kPanelColumns<T>, side = kSquare<T>;
+  const Index step = piece.factor.column_stride, depth = piece.depth;
+  const Index rows = lesser(piece.rows, columns);
+  const Source* from[columns];
+  for (Index j = 0; j < rows; ++j) from[j] = row_start<Source>(piece, j);
+
+  Index k = 0;
+  if (rows < columns) {
+    __builtin_memset(panel, 0, depth * columns * sizeof(T));
+  } else if (step == 1) {
+    for (; k + side <= depth; k += side) {
+      NTKIT_UNROLL for (int j = 0; j < columns; j += side) {
+        Vector<T, side> square[side];
+        NTKIT_UNROLL for (int i = 0; i < side; ++i) square[i] = load<T, side>(from[j + i] + k);
+        transpose(square);
+        NTKIT_UNROLL for (int i = 0; i < side; ++i) store(panel + (k + i) * columns + j, square[i]);
+      }
+    }
+  } else if (piece.factor.rows.outputs == 1 && piece.factor.rows.sample_stride == 1) {
+    for (; k < depth; ++k) {  // The factor is stored transposed already.
+      NTKIT_UNROLL for (int j = 0; j < columns; j += kLanes<T>) {
+        store(panel + k * columns + j, load<T>(from[0] + k * step + j));
+      }
+    }
+  }
+  for (; k < depth; ++k) {
+    for (Index j = 0; j < rows; ++j) panel[k * columns + j] = static_cast<T>(from[j][k * step]);
+  }
+}
+
+// The piece's first kStripRows rows.
+template <class T>
+void pack_strip(const Piece& piece, T* strip) {
+  if (piece.factor.scalar == Scalar::float32) return pack_strip_from<float>(piece, strip);
+  pack_strip_from<double>(piece, strip);
+}
+
+// The piece's first kPanelColumns rows.
+template <class T>
+void pack_panel(const Piece& piece, T* panel) {
+  if (piece.factor.scalar == Scalar::float32) return pack_panel_from<float>(piece, panel);
+  pack_panel_from<double>(piece, panel);
+}
+
+// Starts fetching row i of a piece, if it has one, from memory.
+NTKIT_INLINE void prefetch_row(const Piece& piece, Index i) {
+  if (i >= piece.rows || piece.factor.column_stride != 1) return;
+  const bool single = piece.factor.scalar == Scalar::float32;
+  const char* from = single ? reinterpret_cast<const char*>(row_start<float>(piece, i))
+                            : reinterpret_cast<const char*>(row_start<double>(piece, i));
+  const Index bytes = piece.depth * (single ? 4 : 8);
+  for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
+}
+
+}  // namespace
+}  // namespace ntkit::cpu

@@ -1,0 +1,44 @@
+"""Fast, exact empirical neural tangent kernels of coordinate networks.
+
+>>> import ntkit
+>>> net = ntkit.MLP([2, 64, 64, 1], activation="cos", s=30.0)
+>>> ntkit.ntk(net, ntkit.grid(16, 16)).shape
+torch.Size([256, 256])
+
+The names in `__all__` are the public interface; the subpackages are not.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ntkit.errors import NTKError
+
+__version__ = "0.1.0"
+__all__ = ["MLP", "Kernel", "NTKError", "backends", "eigenvalues", "grid", "ntk"]
+
+if TYPE_CHECKING:
+    from ntkit.backend.choice import backends
+    from ntkit.kernel.function import ntk
+    from ntkit.kernel.operator import Kernel
+    from ntkit.networks.coordinates import grid
+    from ntkit.networks.mlp import MLP
+    from ntkit.spectra.dense import eigenvalues
+else:
+    # Names load on first use, so that the command line can answer before torch has loaded.
+    _HOMES = {
+        "MLP": "networks.mlp",
+        "Kernel": "kernel.operator",
+        "backends": "backend.choice",
+        "eigenvalues": "spectra.dense",
+        "grid": "networks.coordinates",
+        "ntk": "kernel.function",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ntkit' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"ntkit.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,91 @@
+"""Users' tensors, arrays and dtypes on their way in and out."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ntkit.errors import NTKTypeError, NTKValueError, plural
+
+Array: TypeAlias = torch.Tensor | NDArray[Any]
+
+FLOATS = (torch.float32, torch.float64)
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_dtype(dtype: Any, caller: str, name: str = "dtype") -> torch.dtype:
+    """float32 or float64, however torch or NumPy spells it."""
+    try:
+        spelled = dtype_name(dtype) if isinstance(dtype, torch.dtype) else np.dtype(dtype).name
+    except (TypeError, ValueError):
+        spelled = repr(dtype)
+    if spelled not in ("float32", "float64"):
+        raise NTKTypeError(f"{caller}: {name} must be float32 or float64, not {spelled}.")
+    return getattr(torch, spelled)
+
+
+def working_dtype(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:
+    """float64 if any of the tensors is, else float32 (for half precision too); None if none."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    if not dtypes:
+        return None
+    return torch.float64 if dtypes & {torch.float64, torch.complex128} else torch.float32
+
+
+def as_tensor(value: object, caller: str, name: str) -> torch.Tensor:
+    """A real, dense tensor that may share memory with `value`, and so must not be written to."""
+    if not isinstance(value, torch.Tensor):
+        value = _from_array(value, caller, name)
+    if value.is_complex():
+        raise NTKTypeError(f"{caller}: {name} is complex, and must be real.")
+    if value.layout != torch.strided or value.is_nested:
+        raise NTKTypeError(f"{caller}: {name} must be a dense tensor, not a sparse or nested one.")
+    if value.is_meta:
+        raise NTKValueError(f"{caller}: {name} is on the meta device, which holds no numbers.")
+    return value
+
+
+def _from_array(value: object, caller: str, name: str) -> torch.Tensor:
+    if np.ma.is_masked(value):
+        raise NTKValueError(f"{caller}: {name} has masked entries. Drop or fill them.")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise NTKTypeError(f"{caller}: {name} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in "biufc":
+        held = f"an array of {array.dtype}" if array is value else type(value).__name__
+        raise NTKTypeError(f"{caller}: {name} must be a tensor or an array of numbers, not {held}.")
+    # torch takes neither long doubles, foreign byte order, negative strides nor read-only memory.
+    widest = np.dtype({"f": "f8", "c": "c16"}.get(array.dtype.kind, "i8"))
+    dtype = widest if array.itemsize > widest.itemsize else array.dtype.newbyteorder("=")
+    if 1 in array.shape:  # Such an axis may have any stride and still count as contiguous.
+        array = array.copy()
+    return torch.from_numpy(np.require(array, dtype, "CAW"))
+
+
+def like(result: torch.Tensor, given: object) -> Array:
+    """A tensor if the user gave a tensor, else a NumPy array."""
+    return result if isinstance(given, torch.Tensor) else result.cpu().numpy()
+
+
+def nonfinite_rows(tensor: torch.Tensor) -> str | None:
+    """A phrase such as "NaN in row 17 (and 2 more rows)", or None if every entry is finite."""
+    if not tensor.is_floating_point() or bool(tensor.sum().isfinite()):
+        return None
+    rows = torch.atleast_1d(tensor).unsqueeze(-1).flatten(1)
+    bad = (~rows.isfinite().all(1)).nonzero().flatten()
+    if len(bad) == 0:  # Only the sum overflowed.
+        return None
+    first = int(bad[0])
+    more = f" (and {plural(len(bad) - 1, 'more row')})" if len(bad) > 1 else ""
+    return f"{'NaN' if rows[first].isnan().any() else 'infinity'} in row {first}{more}"
+
+
+def require_finite(tensor: torch.Tensor, caller: str, name: str) -> None:
+    if fault := nonfinite_rows(tensor):
+        raise NTKValueError(f"{caller}: {name} has {fault}.")

@@ -1,0 +1,1 @@
+"""The arithmetic, behind one interface. Singular, because `ntkit.backends` is a function."""

@@ -1,0 +1,1 @@
+"""Factors of any module or callable, read from its autograd graph."""

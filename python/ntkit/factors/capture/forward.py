@@ -1,0 +1,163 @@
+"""Running a user's model: at the right precision, and with errors that name their cause."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ntkit.arrays import FLOATS, dtype_name, working_dtype
+from ntkit.errors import NTKError, NTKMemoryError, NTKTypeError, NTKValueError, plural
+from ntkit.factors.capture.graph import Graph, read_graph
+from ntkit.factors.inputs import copy_input
+
+
+class Run(NamedTuple):
+    x: Tensor  # As the model received it.
+    sample_axis: int  # Of x.
+    output: Tensor  # (samples, outputs), attached to the graph.
+    graph: Graph
+
+
+class _DtypeClash(NTKTypeError):
+    """The model failed in a way that an input of another dtype might mend."""
+
+
+@dataclass
+class Runner:
+    model: Callable[..., Any]
+    selected: Callable[[Tensor], bool]
+    name: str  # Of the input, for messages.
+    requires_grad: bool  # Whether the user's input does, as a PDE residual may need.
+
+    def __call__(self, x: Tensor) -> Run:
+        output = self.output(x)
+        if output.device != x.device:
+            raise NTKValueError(
+                f"ntk: {self.name} is on {x.device} and the model's output is on {output.device}. "
+                "Move the model and its input to one device."
+            )
+        axis, rows = _one_row_per_sample(output, x, self.name)
+        try:
+            return Run(x, axis, rows, read_graph(output, len(rows), self.selected))
+        except RuntimeError as error:
+            raise backward_failure(error) from error
+
+    def output(self, x: Tensor) -> Tensor:
+        given = x.clone().requires_grad_(self.requires_grad and x.is_floating_point())
+        try:
+            output = self.model(given)
+        except NTKError:
+            raise
+        except Exception as error:
+            raise self._failure(error, x) from error
+        if isinstance(output, tuple | list) and output:
+            output = output[0]
+        if isinstance(output, Mapping) and output:
+            key = next((k for k, v in output.items() if getattr(v, "grad_fn", None)), [*output][0])
+            raise NTKTypeError(
+                f"ntk: the model returned a dict with keys {list(output)}. Choose one: "
+                f"ntkit.ntk(lambda x: model(x)[{key!r}], x)."
+            )
+        if not isinstance(output, Tensor):
+            raise NTKTypeError(f"ntk: the model returned {type(output).__name__}, not a tensor.")
+        if output.is_complex():
+            raise NTKTypeError("ntk: the model's output is complex. Return its .real, say.")
+        return output
+
+    def _failure(self, error: Exception, x: Tensor) -> NTKError:
+        text = " ".join(str(error).split())
+        said = f"({type(error).__name__}: {text})"
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", text):
+            return NTKMemoryError(f"ntk: the model ran out of memory {said}. Use fewer samples.")
+        if shapes := re.search(r"cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)", text):
+            return NTKValueError(
+                f"ntk: a layer that takes {plural(int(shapes[2]), 'feature')} was given "
+                f"{shapes[1]}, and {self.name} has shape {tuple(x.shape)}. Check its feature count."
+            )
+        message = f"ntk: the model failed on {self.name} of shape {tuple(x.shape)} {said}."
+        if re.search(r"dtype|scalar type|\b(Float|Double|Half|long)\b|Input type", text):
+            return _DtypeClash(message)
+        return NTKValueError(message)
+
+
+def backward_failure(error: RuntimeError) -> NTKValueError:
+    text = " ".join(str(error).split())
+    return NTKValueError(f"ntk: autograd cannot differentiate the model ({text}).")
+
+
+def first_run(
+    runner: Runner, x: Tensor, dtype: torch.dtype | None, converted: bool
+) -> tuple[Run, torch.dtype]:
+    """Run the model at `dtype`, or if that is None at its parameters' own, and return which.
+
+    `converted` says that the model's tensors have been changed to `dtype`. Only running a function
+    shows what it accepts, so each input dtype is tried in turn; integers last, as indices.
+    """
+    preferred = dtype or (x.dtype if x.dtype in FLOATS else torch.float32)
+    candidates = [preferred, *(other for other in FLOATS if other != preferred)]
+    if not x.is_floating_point():
+        candidates.append(x.dtype)
+    fallback: tuple[Run, torch.dtype] | None = None
+    clashes = []
+    for candidate in candidates:
+        try:
+            run = runner(copy_input(x, candidate, runner.name))
+        except _DtypeClash as clash:
+            clashes.append(clash)
+            continue
+        own = working_dtype(run.graph.reached) or dtype or preferred
+        fallback = fallback or (run, dtype or own)
+        if dtype is not None or candidate == own or not candidate.is_floating_point:
+            fallback = (run, dtype or own)
+            break
+    if fallback is None:
+        if converted and dtype is not None:
+            raise _wrong_precision(dtype, "it fixes the dtype of some tensor") from clashes[0]
+        raise NTKTypeError(str(clashes[0])) from clashes[0].__cause__
+    _require_precision(*fallback)
+    return fallback
+
+
+def _require_precision(run: Run, dtype: torch.dtype) -> None:
+    narrowest = max(run.graph.dtypes, key=lambda used: torch.finfo(used).eps, default=dtype)
+    if torch.finfo(narrowest).eps > torch.finfo(torch.float32).eps:
+        raise NTKTypeError(
+            f"ntk: the model computes in {dtype_name(narrowest)}, and float32 is the least that "
+            "gives a meaningful kernel. Pass the module itself, with no autocast inside it."
+        )
+    if torch.finfo(narrowest).eps > torch.finfo(dtype).eps:
+        raise _wrong_precision(dtype, "it computes in float32")
+    if dtype == torch.float32 and working_dtype(run.graph.reached) == torch.float64:
+        raise _wrong_precision(dtype, "its parameters are float64")
+
+
+def _wrong_precision(dtype: torch.dtype, cause: str) -> NTKTypeError:
+    wanted, method, other = (
+        ("float64", "double", "float32") if dtype == torch.float64 else ("float32", "float", "float64")
+    )
+    return NTKTypeError(
+        f"ntk: the model cannot be evaluated in {wanted}, because {cause}. Either convert it "
+        f"yourself (net.{method}(), and any dtype that its code names), or pass "
+        f"factor_dtype=torch.{other} to evaluate it in {other} and sum in {wanted}."
+    )
+
+
+def _one_row_per_sample(output: Tensor, x: Tensor, name: str) -> tuple[int, Tensor]:
+    """The axis of x that counts samples, and the output as (samples, outputs)."""
+    rows = output[0] if output.ndim == 3 and len(output) == 1 else output
+    if rows.ndim == 0 and len(x) == 1:  # squeeze() on one sample
+        rows = rows.unsqueeze(0)
+    if rows.ndim == 1:
+        rows = rows.unsqueeze(1)
+    if rows.ndim == 2 and rows.shape[1] > 0:
+        if len(rows) == len(x):
+            return 0, rows
+        if x.ndim > 2 and x.shape[:2] == (1, len(rows)):
+            return 1, rows
+    raise NTKValueError(
+        f"ntk: the model must give one row per sample, shaped (N,), (N, O) or (1, N, O), but for "
+        f"{name} of shape {tuple(x.shape)} it gave {tuple(output.shape)}."
+    )

@@ -1,0 +1,133 @@
+"""Checks that a sample's output depends on that sample alone, and names the cause if not.
+
+The backward pass cannot see this: statistics of the input, or a random mask, are constants to it.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ntkit.errors import NTKValueError
+from ntkit.factors.capture.forward import Run, Runner
+from ntkit.factors.capture.self_check import Layout
+
+
+class Probe:
+    """A second batch in which most rows have changed, and what the first gave for the rest.
+
+    The batch keeps its shape, so the rounding stays the same and a function may close over data
+    with a row per sample. Changed rows are copies of a kept one, so they stay in the model's
+    domain. Kept rows lie near the centre, so the batch's range changes as well as its moments.
+    """
+
+    def __init__(self, run: Run, layouts: Sequence[Layout]) -> None:
+        self._x, self._layouts = run.x, layouts
+        rows = run.x.movedim(run.sample_axis, 0)
+        self._kept = _central_rows(rows)
+        source = self._kept[-1].repeat(len(rows))
+        source[self._kept] = self._kept
+        self._changed = run.x.index_select(run.sample_axis, source)
+        self._shapes = [site.shape for site in run.graph.sites]
+        self._expected = self._observe(run)
+
+    def check(self, runner: Runner) -> Run:
+        """Raises if the kept rows change. Returns the second run."""
+        second = runner(self._changed)
+        if self._agrees(second):
+            return second
+        random = not self._agrees(runner(self._x))
+        where, remedy = _culprit(runner, self._x, self._changed, self._kept)
+        if random:
+            raise NTKValueError(
+                f"ntk: the forward pass is random{where}: two calls on the same input differ, so "
+                f"there is no one kernel. {remedy or 'Fix the noise, or turn it off.'}"
+            )
+        raise NTKValueError(
+            f"ntk: samples interact{where}, so the kernel would depend on the batch. "
+            f"{remedy or 'Replace statistics of the batch by constants.'}"
+        )
+
+    def _agrees(self, run: Run) -> bool:
+        return all(map(_same, self._expected, self._observe(run)))
+
+    def _observe(self, run: Run) -> list[Tensor]:
+        # The features too: a last layer that starts at zero hides everything from the output.
+        seen = [run.output.detach().index_select(0, self._kept)]
+        if [site.shape for site in run.graph.sites] == self._shapes:
+            for site, layout in zip(run.graph.sites, self._layouts, strict=False):
+                if site.features is not None:
+                    seen.append(layout.split(site.features).index_select(1, self._kept))
+        return seen
+
+
+def _central_rows(rows: Tensor) -> Tensor:
+    """A scattered half of the half of the rows that lie nearest to the mean, the farthest last."""
+    flat = rows.reshape(len(rows), -1)
+    flat = flat if flat.is_floating_point() else flat.float()
+    order = torch.linalg.vector_norm(flat - flat.mean(0), dim=1).argsort(stable=True)
+    return order[_scattered_half((len(rows) + 1) // 2).to(order.device)]
+
+
+@functools.lru_cache(maxsize=8)
+def _scattered_half(count: int) -> Tensor:
+    shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
+    return shuffled[: (count + 1) // 2].sort().values
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    if one.shape != other.shape:
+        return False
+    if torch.equal(one, other):
+        return True
+    if not one.is_floating_point():
+        return False
+    # Atomic sums on a GPU are not repeatable to the last bit. NaN is reported later.
+    size = float(one.nan_to_num(0, 0, 0).abs().max())
+    allowed = 32 * torch.finfo(one.dtype).eps * size
+    return torch.allclose(one, other, rtol=0, atol=allowed, equal_nan=True)
+
+
+def _culprit(runner: Runner, x: Tensor, changed: Tensor, kept: Tensor) -> tuple[str, str | None]:
+    """The first module whose kept rows come in the same and go out different; and the remedy."""
+    samples = x.shape[1] if x.ndim > 2 and len(x) == 1 else len(x)
+    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+
+    def kept_rows(value: object) -> Tensor | None:
+        if not isinstance(value, Tensor) or samples not in value.shape[:2]:
+            return None
+        return value.detach().index_select(value.shape.index(samples), kept)
+
+    inputs: dict[int, Tensor | None] = {}  # Taken beforehand: a module may work in place.
+
+    def before(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        inputs[id(module)] = kept_rows(arguments[0]) if arguments else None
+
+    def after(module: nn.Module, _: object, result: object) -> None:
+        given, returned = inputs.get(id(module)), kept_rows(result)
+        if given is not None and returned is not None:
+            calls.append((module, given, returned))
+
+    hooks = nn.modules.module
+    with hooks.register_module_forward_pre_hook(before), hooks.register_module_forward_hook(after):
+        runner.output(x)
+        half = len(calls)
+        runner.output(changed)
+
+    model = runner.model
+    names = {id(m): name for name, m in model.named_modules()} if isinstance(model, nn.Module) else {}
+    for (module, given, returned), again in zip(calls[:half], calls[half:], strict=False):
+        if again[0] is module and _same(given, again[1]) and not _same(returned, again[2]):
+            return _describe(module, names.get(id(module)))
+    return " in the model", None
+
+
+def _describe(module: nn.Module, name: str | None) -> tuple[str, str | None]:
+    kind, remedy = type(module).__name__, None
+    if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+        kind, remedy = f"{kind} with no running statistics", "Use track_running_stats=True."
+    elif module.training and type(module).__module__.startswith("torch.nn"):
+        kind, remedy = f"{kind} in training mode", "Call model.eval()."
+    return (f" in '{name}' ({kind})" if name else f" in {kind}"), remedy

@@ -1,0 +1,95 @@
+"""Proves, before any entry is written, that the kernel will be finite; or says why it will not."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ntkit.arrays import dtype_name, nonfinite_rows
+from ntkit.errors import NTKValueError
+from ntkit.factors.jacobian import Factors
+
+
+def require_finite_kernel(
+    factors: Factors, output: Tensor, named: Iterable[tuple[str, Tensor]], dtype: torch.dtype
+) -> None:
+    """`output` is the model's, `named` its parameters, and `dtype` the precision of the sums.
+
+    By Cauchy–Schwarz no entry or partial sum exceeds the largest diagonal entry's bound, in this
+    kernel or in its cross with another that passes. So one pass over the factors is enough.
+    """
+    limit = torch.finfo(dtype).max / 2
+    if _crude_bound(factors) < limit and nonfinite_rows(output) is None:
+        return
+    if fault := _nonfinite_factor(factors, output):
+        for name, parameter in named:
+            if factors.coverage[name] != "unused" and (own := nonfinite_rows(parameter.detach())):
+                raise NTKValueError(f"ntk: parameter '{name}' has {own}.")
+        raise NTKValueError(f"ntk: {fault}.{_remedy(factors.dtype)}")
+    _require_small_rows(factors, limit, dtype)
+
+
+def _crude_bound(factors: Factors) -> float:
+    """From whole factors' norms, which are quick to take. NaN if any factor has one."""
+    squares: dict[int, float] = {id(None): 1.0}
+
+    def square(tensor: Tensor | None) -> float:
+        if id(tensor) not in squares:
+            assert tensor is not None
+            flat = tensor.reshape(-1)
+            squares[id(tensor)] = 1 + float(torch.dot(flat, flat))
+        return squares[id(tensor)]
+
+    root = sum(
+        math.sqrt(square(use.features) * square(use.backprops))
+        for entry in factors.parameters
+        for use in entry.uses
+    )
+    return root * root
+
+
+def _nonfinite_factor(factors: Factors, output: Tensor) -> str | None:
+    """The first fault in the order of evaluation: forward, then backward."""
+    precision = dtype_name(factors.dtype)
+    uses = [(entry.layer, use) for entry in factors.parameters for use in entry.uses]
+    blame = "the model"
+    for layer, use in uses:
+        if use.features is not None:
+            if fault := nonfinite_rows(use.features):
+                return (
+                    f"{blame} overflowed {precision} or left a function's domain: "
+                    f"the input of '{layer}' has {fault}"
+                )
+            blame = f"layer '{layer}'"
+    if fault := nonfinite_rows(output):
+        return f"{blame} overflowed {precision} or left a function's domain: the output has {fault}"
+    for layer, use in reversed(uses):
+        if fault := nonfinite_rows(use.backprops):
+            return (
+                f"the gradient at layer '{layer}' overflowed {precision} or is undefined: "
+                f"it has {fault}"
+            )
+    return None
+
+
+def _require_small_rows(factors: Factors, limit: float, dtype: torch.dtype) -> None:
+    def norms(tensor: Tensor) -> Tensor:  # Over the outputs too, which `trace` sums.
+        return torch.linalg.vector_norm(tensor.cpu(), dim=(1, 2), dtype=torch.float64).clamp(min=1)
+
+    total = torch.zeros(factors.samples, dtype=torch.float64, device="cpu")
+    for entry in factors.parameters:
+        total += sum(
+            norms(use.backprops) * (1 if use.features is None else norms(use.features))
+            for use in entry.uses
+        ) ** 2
+        if len(rows := (total >= limit).nonzero()):
+            raise NTKValueError(
+                f"ntk: the kernel overflows {dtype_name(dtype)} at layer '{entry.layer}', in row "
+                f"{int(rows[0])}.{_remedy(dtype)}"
+            )
+
+
+def _remedy(dtype: torch.dtype) -> str:
+    wider = "Try dtype=torch.float64, or check" if dtype == torch.float32 else "Check"
+    return f" {wider} the scale of x and of the weights."

@@ -1,0 +1,106 @@
+"""Which parameters count, and what they are called."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from torch import Tensor, nn
+
+from ntkit.errors import NTKTypeError, NTKValueError
+from ntkit.factors.jacobian import ParameterFactors, Use
+
+Params: TypeAlias = Tensor | Iterable[Tensor] | Mapping[str, Tensor] | None
+
+
+class Selection:
+    """The `params` argument, read once, with the names that the model or a dict gives."""
+
+    def __init__(self, model: object, params: Params) -> None:
+        self.own = dict(model.named_parameters()) if isinstance(model, nn.Module) else {}
+        self._known = {id(tensor): (name, tensor) for name, tensor in self.own.items()}
+        self._chosen: set[int] | None = None
+        if params is not None:
+            self._choose(params)
+
+    @property
+    def explicit(self) -> bool:
+        return self._chosen is not None
+
+    def includes(self, tensor: Tensor) -> bool:
+        if self._chosen is not None:
+            return id(tensor) in self._chosen
+        return isinstance(tensor, nn.Parameter) and tensor.requires_grad
+
+    def name(self, tensor: Tensor) -> str:
+        """A parameter that nobody named is called by its position and shape."""
+        if id(tensor) not in self._known:
+            self._known[id(tensor)] = (_anonymous(len(self._known), tensor), tensor)
+        return self._known[id(tensor)][0]
+
+    def named(self) -> Iterable[tuple[str, Tensor]]:
+        return self._known.values()
+
+    def label(self, found: Sequence[tuple[Tensor, Sequence[Use]]]) -> tuple[ParameterFactors, ...]:
+        """Name each parameter and its layer: a weight, with any bias that shares its backprops."""
+        if not found:
+            raise self._nothing_to_train()
+        names = [self.name(parameter) for parameter, _ in found]
+        layers = {
+            id(use.backprops): name.removesuffix(".weight")
+            for name, (_, uses) in zip(names, found, strict=True)
+            for use in uses
+            if use.features is not None
+        }
+        labelled = []
+        for name, (parameter, uses) in zip(names, found, strict=True):
+            layer = name.removesuffix(".weight").removesuffix(".bias")
+            if uses[0].features is None and layer == name:
+                layer = layers.get(id(uses[0].backprops), layer)
+            labelled.append(ParameterFactors(parameter, name, layer, tuple(uses)))
+        return tuple(labelled)
+
+    def coverage(self, fused: Iterable[ParameterFactors]) -> dict[str, str]:
+        used = {id(entry.parameter) for entry in fused}
+        return {
+            name: "fused" if key in used else "unused" if self.includes(tensor) else "frozen"
+            for key, (name, tensor) in self._known.items()
+        }
+
+    def _choose(self, params: Params) -> None:
+        if isinstance(params, Tensor):
+            params = [params]
+        if not isinstance(params, Iterable):
+            raise NTKTypeError(f"ntk: params must be tensors or a dict of them, not {params!r}.")
+        self._chosen = set()
+        items = params.items() if isinstance(params, Mapping) else enumerate(params)
+        for key, tensor in items:
+            if not isinstance(tensor, Tensor):
+                raise NTKTypeError(f"ntk: params[{key!r}] is {type(tensor).__name__}, not a tensor.")
+            if not tensor.requires_grad or not tensor.is_leaf:
+                raise NTKValueError(
+                    f"ntk: params[{key!r}] is not trainable: it must be a leaf tensor that the "
+                    "model uses, with requires_grad=True."
+                )
+            if isinstance(params, Mapping):
+                self._known[id(tensor)] = (str(key), tensor)
+            self.name(tensor)
+            self._chosen.add(id(tensor))
+        names = [name for name, _ in self._known.values()]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise NTKValueError(f"ntk: params calls a tensor '{twice}', which names another too.")
+
+    def _nothing_to_train(self) -> NTKValueError:
+        if self.explicit:
+            cause = "The output depends on none of the tensors in params."
+        elif self.own and not any(map(self.includes, self.own.values())):
+            cause = "All of the model's are frozen (requires_grad=False)."
+        else:
+            cause = (
+                "The output depends on no nn.Parameter that requires grad: check for detach() or "
+                "no_grad() in the model, and pass plain tensors as params=."
+            )
+        return NTKValueError(f"ntk: there is no trainable parameter. {cause}")
+
+
+def _anonymous(position: int, tensor: Tensor) -> str:
+    return f"parameter {position} ({'×'.join(map(str, tensor.shape)) or 'scalar'})"

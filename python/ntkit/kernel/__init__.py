@@ -1,0 +1,1 @@
+"""From factors to the kernel: dense, or as an operator."""

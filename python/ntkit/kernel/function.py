@@ -1,0 +1,82 @@
+"""`ntk`: from a model and its inputs to a dense kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ntkit.arrays import Array, like
+from ntkit.backend.choice import choose_backend
+from ntkit.errors import NTKValueError, require_choice
+from ntkit.factors.inputs import without_leading_one
+from ntkit.factors.parameters import Params
+from ntkit.factors.source import Source
+from ntkit.kernel.dense import OUTPUTS, assemble, dense_shape
+from ntkit.kernel.destination import require_room
+from ntkit.kernel.progress import ProgressOption
+
+
+def ntk(
+    model: Callable[..., Any],
+    x1: Array,
+    x2: Array | None = None,
+    *,
+    outputs: str = "matrix",
+    params: Params = None,
+    dtype: torch.dtype | None = None,
+    factor_dtype: torch.dtype | None = None,
+    out: Array | None = None,
+    backend: str = "auto",
+    progress: ProgressOption = None,
+) -> Any:
+    """The empirical neural tangent kernel, K[n, m, a, b] = <∂f_a(x1[n])/∂θ, ∂f_b(x2[m])/∂θ>.
+
+    When only products, rows or the diagonal are needed, `Kernel` is far cheaper.
+
+    Args:
+        model: A module, or any function from a batch to a tensor with one row per sample: (N,),
+            (N, O) or (1, N, O). Of a tuple, the first item counts. It is left as it was.
+        x1: N samples, as a tensor or a NumPy array of any real dtype.
+        x2: M samples. None means x1, at half the cost and with an exactly symmetric result.
+        outputs: `matrix` (N·O, M·O), sample-major; `trace` (N, M), a sum over outputs;
+            `diagonal` (N, M, O); or `full` (N, M, O, O).
+        params: The tensors to differentiate by, or a dict of them by name. By default, every
+            trainable `nn.Parameter` that the output depends on.
+        dtype: The precision of the sums and the result. By default, the model's.
+        factor_dtype: The precision at which the model is evaluated. By default, `dtype`.
+        out: A tensor or array of the result's shape and dtype, to write to and return.
+        backend: `auto`, `cpu` (native) or `torch` (portable tiles on any device).
+        progress: True or False for a bar, or a function that is told the share done. By default,
+            a bar appears on a terminal after two seconds.
+
+    Returns:
+        A detached tensor on x1's device, or a NumPy array if x1 is one.
+
+    Raises:
+        NTKError: Naming the cause, before anything is written to `out`.
+
+    >>> layer = torch.nn.Linear(1, 2)
+    >>> ntk(layer, torch.tensor([[1.0], [2.0]]), outputs="trace").tolist()
+    [[4.0, 6.0], [6.0, 10.0]]
+    """
+    require_choice("ntk", "outputs", outputs, OUTPUTS)
+    source = Source(model, params, dtype, factor_dtype)
+    symmetric = x2 is None or x2 is x1
+    name = "x" if symmetric else "x1"
+    first = source.place(x1, name)
+    second = first if symmetric else source.place(x2, "x2")
+    if first.device != second.device:
+        raise NTKValueError(
+            f"ntk: x1 is on {first.device} and x2 is on {second.device}. Move them to one device."
+        )
+    chosen = choose_backend(backend, first.device)
+    if out is None:
+        # Refuse what cannot fit before the model runs, taking the least for what is not known yet.
+        rows, columns = ((len(without_leading_one(x)), source.outputs or 1) for x in (first, second))
+        require_room(dense_shape(outputs, rows, columns), source.dtype or torch.float32, first.device)
+
+    left = source.factors(first, name, chosen)
+    right = left if symmetric else source.factors(second, "x2", chosen)
+    assert source.dtype is not None
+    result = assemble(left, right, outputs, source.dtype, chosen, out, progress)
+    return like(result, x1) if out is None else out

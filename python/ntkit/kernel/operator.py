@@ -1,0 +1,214 @@
+"""`Kernel`: the kernel as an operator that holds only its factors."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ntkit.arrays import Array, as_tensor, dtype_name, like, nonfinite_rows, require_finite
+from ntkit.backend.choice import choose_backend
+from ntkit.errors import NTKTypeError, NTKValueError, require_choice
+from ntkit.factors.isolation import ordinary_torch
+from ntkit.factors.parameters import Params
+from ntkit.factors.source import Source
+from ntkit.factors.terms import Term, pair_terms, select_rows, trace_outputs
+from ntkit.kernel.dense import assemble
+from ntkit.kernel.destination import destination
+from ntkit.kernel.matrix_free import add_diagonal, add_product
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
+
+
+class Kernel:
+    """A model's kernel on x as a square operator, in memory linear in the number of samples.
+
+    It is a snapshot: later changes to the model or to x do not alter it. The arguments are those
+    of `ntk`, but `outputs` is `matrix` or `trace`. Results are tensors, or arrays if x is one.
+
+    >>> kernel = Kernel(torch.nn.Linear(1, 2), torch.tensor([[1.0], [2.0]]))
+    >>> kernel.shape, float(kernel.trace())
+    ((4, 4), 14.0)
+    >>> (kernel @ torch.ones(4)).tolist()
+    [5.0, 5.0, 8.0, 8.0]
+    """
+
+    __array_ufunc__ = None  # So that `array @ kernel` comes to __rmatmul__.
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        x: Array,
+        *,
+        outputs: str = "matrix",
+        params: Params = None,
+        dtype: torch.dtype | None = None,
+        factor_dtype: torch.dtype | None = None,
+        backend: str = "auto",
+    ) -> None:
+        require_choice("Kernel", "outputs", outputs, ("matrix", "trace"))
+        source = Source(model, params, dtype, factor_dtype)
+        points = source.place(x, "x")
+        self._backend = choose_backend(backend, points.device)
+        self._factors = source.factors(points, "x", self._backend)
+        assert source.dtype is not None
+        self._dtype = source.dtype
+        self._outputs = outputs
+        self._gives_tensors = isinstance(x, Tensor)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        samples, outputs = self._rows
+        return samples * outputs, samples * outputs
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of sums and results."""
+        return self._dtype
+
+    @property
+    def coverage(self) -> dict[str, str]:
+        """For each parameter's name: `fused`, `unused` (the output does not depend on it) or
+        `frozen` (it does not require grad, or `params` leaves it out)."""
+        return dict(self._factors.coverage)
+
+    def dense(self, out: Array | None = None) -> Any:
+        """Every entry, exactly symmetric."""
+        factors = self._factors
+        result = assemble(factors, factors, self._outputs, self._dtype, self._backend, out)
+        return self._give(result) if out is None else out
+
+    def cross(self, other: "Kernel") -> Any:
+        """The dense kernel between these rows and `other`'s, in the wider of the two dtypes.
+
+        Parameters are paired by identity; one that only one side uses adds zero.
+        """
+        if not isinstance(other, Kernel):
+            raise NTKTypeError(
+                f"Kernel: cross takes another Kernel, not {type(other).__name__}. "
+                "Use cross(ntkit.Kernel(model, x2))."
+            )
+        left, right = self._factors, other._factors
+        for what, one, two in (
+            ("outputs", self._outputs, other._outputs),
+            ("device", str(left.device), str(right.device)),
+        ):
+            if one != two:
+                raise NTKValueError(f"Kernel: cross needs one {what}=, not '{one}' and '{two}'.")
+        dtype = torch.promote_types(self._dtype, other._dtype)
+        return self._give(assemble(left, right, self._outputs, dtype, self._backend))
+
+    def diagonal(self) -> Any:
+        """The diagonal, in time linear in the number of samples."""
+        return self._give(self._diagonal())
+
+    def trace(self) -> Any:
+        """The sum of the diagonal, as a tensor with no axes or a NumPy scalar."""
+        total = self._diagonal().sum()
+        self._require_no_overflow(total, "trace")
+        return self._give(total)[()]
+
+    def rows(self, indices: int | slice | Sequence[int] | Array) -> Any:
+        """`dense()[indices]`, at the cost of those rows alone."""
+        size, (_, outputs) = self.shape[0], self._rows
+        chosen = _row_numbers(indices, size).to(self._factors.device)
+        result = destination(None, (chosen.numel(), size), self._dtype, self._factors.device)
+        flat = chosen.flatten()
+        terms = select_rows(self._terms(), flat // outputs, flat % outputs)
+        self._backend.assemble(terms, result.unflatten(1, self._rows).unsqueeze(1), symmetric=False)
+        return self._give(result.view(*chosen.shape, size))
+
+    def by_layer(self) -> dict[str, "Kernel"]:
+        """Each layer's own kernel, in the order of the forward pass. They sum to this one."""
+        kernels = {}
+        for layer in dict.fromkeys(entry.layer for entry in self._factors.parameters):
+            own = tuple(entry for entry in self._factors.parameters if entry.layer == layer)
+            coverage = {entry.name: self._factors.coverage[entry.name] for entry in own}
+            kernels[layer] = kernel = copy.copy(self)
+            kernel._factors = dataclasses.replace(self._factors, parameters=own, coverage=coverage)
+        return kernels
+
+    def to_scipy(self) -> "LinearOperator":
+        """The kernel as a `scipy.sparse.linalg.LinearOperator`."""
+        from scipy.sparse.linalg import LinearOperator
+
+        times = self.__matmul__
+        dtype = np.dtype(dtype_name(self._dtype))
+        return LinearOperator(self.shape, times, times, times, dtype, times)
+
+    def __matmul__(self, v: Array) -> Any:
+        """K v for a vector or a block of columns, with no entry of K formed: 4 N P operations
+        a column, for P parameters. The result is of v's kind and the kernel's dtype."""
+        given, device = as_tensor(v, "Kernel", "v").detach(), self._factors.device
+        if given.ndim not in (1, 2) or len(given) != self.shape[0]:
+            raise NTKValueError(
+                f"Kernel: v has shape {tuple(given.shape)}, and must be ({self.shape[0]},) or "
+                f"({self.shape[0]}, k)."
+            )
+        if isinstance(v, Tensor) and v.device != device:
+            raise NTKValueError(f"Kernel: v is on {v.device}, and the kernel is on {device}.")
+        require_finite(given, "Kernel", "v")
+        with ordinary_torch(device):
+            columns = given.to(device, self._dtype)
+            vectors = (columns.T if given.ndim == 2 else columns[None]).unflatten(1, self._rows)
+            total = vectors.new_zeros(vectors.shape)
+            add_product(self._terms(), vectors, total)
+        result = total.flatten(1).T.reshape(given.shape).contiguous()
+        self._require_no_overflow(result, "product")
+        return like(result, v)
+
+    def __rmatmul__(self, v: Array) -> Any:
+        given = as_tensor(v, "Kernel", "v")
+        flipped = given.mT if given.ndim == 2 else given
+        product = self @ (flipped if isinstance(v, Tensor) else flipped.numpy())
+        return product.T if given.ndim == 2 else product
+
+    def __repr__(self) -> str:
+        return (
+            f"Kernel(shape={self.shape}, outputs={self._outputs!r}, "
+            f"dtype={dtype_name(self._dtype)}, backend={self._backend.label!r})"
+        )
+
+    @property
+    def _rows(self) -> tuple[int, int]:
+        """Samples, and rows for each."""
+        return self._factors.samples, self._factors.outputs if self._outputs == "matrix" else 1
+
+    def _terms(self) -> list[Term]:
+        terms = pair_terms(self._factors, self._factors)
+        return terms if self._outputs == "matrix" else trace_outputs(terms, self._factors.outputs)
+
+    def _diagonal(self) -> Tensor:
+        total = torch.zeros(self._rows, dtype=self._dtype, device=self._factors.device)
+        add_diagonal(self._terms(), total)
+        return total.flatten()
+
+    def _give(self, result: Tensor) -> Any:
+        return result if self._gives_tensors else result.cpu().numpy()
+
+    def _require_no_overflow(self, result: Tensor, what: str) -> None:
+        if nonfinite_rows(result):
+            raise NTKValueError(f"Kernel: the {what} overflows {dtype_name(self._dtype)}.")
+
+
+def _row_numbers(indices: object, size: int) -> Tensor:
+    try:
+        if isinstance(indices, slice):
+            return torch.tensor(range(size)[indices], dtype=torch.int64)
+    except (TypeError, ValueError) as error:
+        raise NTKTypeError(f"Kernel: rows cannot take {indices}: {error}.") from error
+    given = as_tensor(indices, "Kernel", "indices")
+    if given.dtype == torch.bool:
+        if given.shape != (size,):
+            raise NTKValueError(f"Kernel: a mask needs shape ({size},), not {tuple(given.shape)}.")
+        return given.nonzero().flatten()
+    if given.is_floating_point() and given.numel() > 0:
+        raise NTKTypeError(f"Kernel: indices must be integers, not {dtype_name(given.dtype)}.")
+    numbers = given.long()
+    if len(outside := numbers[(numbers < -size) | (numbers >= size)]):
+        raise NTKValueError(f"Kernel: row {int(outside[0])} is out of range for {size:,} rows.")
+    return numbers % max(size, 1)

@@ -1,0 +1,55 @@
+"""The `progress` argument."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from ntkit.backend.portable import Progress
+from ntkit.errors import NTKTypeError
+
+ProgressOption: TypeAlias = bool | Callable[[float], object] | None
+
+_QUIET_SECONDS = 2.0
+
+
+@contextmanager
+def reporting(option: ProgressOption) -> Iterator[Progress]:
+    """A function that hears the share of the work done, or None."""
+    if callable(option):
+        yield option
+        option(1.0)
+    elif option is not None and not isinstance(option, bool):
+        raise NTKTypeError(f"ntk: progress must be True, False, None or a function, not {option!r}.")
+    elif option or (option is None and sys.stderr is not None and sys.stderr.isatty()):
+        bar = _Bar(delay=0 if option else _QUIET_SECONDS)
+        try:
+            yield bar.update
+            if option:
+                bar.update(1.0)
+        finally:
+            bar.close()
+    else:
+        yield None
+
+
+class _Bar:
+    """Made at the first report, so that short calls never import tqdm."""
+
+    def __init__(self, delay: float) -> None:
+        self._delay = delay
+        self._bar: Any = None
+
+    def update(self, done: float) -> None:
+        if self._bar is None:
+            from tqdm import tqdm
+
+            shown = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+            self._bar = tqdm(
+                desc="ntk", total=1000, delay=self._delay, leave=not self._delay, bar_format=shown
+            )
+        self._bar.update(int(1000 * done) - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,103 @@
+"""Sizing arrays against the free memory before they are allocated."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ntkit.errors import NTKMemoryError
+
+# Asking the system takes as long as a small kernel does, so small requests are not checked.
+_ALWAYS_FITS = 32 * 2**20
+_HUGE_PAGES_FROM = 4 * 2**20
+
+
+def require_memory(size: int, device: torch.device, what: str, remedy: str) -> None:
+    """Raise unless `size` bytes are free on `device`. `what` opens the message."""
+    if size <= _ALWAYS_FITS:
+        return
+    free = free_bytes(device)
+    if free is not None and size > free:
+        raise NTKMemoryError(
+            f"{what} needs {format_bytes(size)} and {format_bytes(free)} are free. {remedy}"
+        )
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An uninitialised float32 or float64 tensor."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGES_FROM:
+        return torch.empty(shape, dtype=dtype, device=device)
+    # NumPy asks Linux for huge pages and torch does not, which makes the first write six times
+    # faster. The extra bytes align the start to a cache line, as torch would.
+    try:
+        raw = np.empty(size + 64, np.uint8)
+    except MemoryError as error:
+        raise NTKMemoryError(f"ntk: the system refused {format_bytes(size)}.") from error
+    start = -raw.ctypes.data % 64
+    return torch.from_numpy(raw[start : start + size].view(f"f{dtype.itemsize}").reshape(shape))
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """None if the device does not say."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu":
+        return None
+    return min([*_system_room(), *_cgroup_room(Path("/"))], default=None)
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB", "PB"):
+        if size < 999.5 or unit == "PB":
+            break
+        size /= 1000
+    return f"{size:.1f} {unit}" if size < 9.95 and unit != "bytes" else f"{size:,.0f} {unit}"
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _system_room() -> list[int]:
+    try:
+        return [_fields(Path("/proc/meminfo"))["MemAvailable:"] * 1024]
+    except (OSError, KeyError, ValueError):
+        pass
+    try:  # Outside Linux, the installed memory has to do.
+        return [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    except (AttributeError, OSError, ValueError):
+        return []
+
+
+# By controller: its folder, the limit, the usage, and the part of the usage that can be reclaimed.
+_CGROUP_FILES = {
+    "": ("", "memory.max", "memory.current", "file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
+}
+
+
+def _cgroup_room(root: Path) -> list[int]:
+    """What is left under each limit that a container or a job scheduler has set."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    room = []
+    for _, controller, group in (line.split(":", 2) for line in memberships):
+        if controller not in _CGROUP_FILES:
+            continue
+        mount, limit, usage, cache = _CGROUP_FILES[controller]
+        own = Path(group.lstrip("/"))
+        for ancestor in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / mount / ancestor
+            try:
+                left = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                room.append(max(left + _fields(folder / "memory.stat").get(cache, 0), 0))
+            except (OSError, ValueError):  # No such group here, or its limit is "max".
+                continue
+    return room

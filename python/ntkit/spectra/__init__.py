@@ -1,0 +1,1 @@
+"""Eigenvalues, and how far they can be trusted."""

@@ -1,0 +1,1 @@
+"""Experiments. Each returns plain results and writes nothing."""
