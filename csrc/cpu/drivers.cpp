@@ -16,10 +16,10 @@ constexpr Index kTileRowBytes = 768;
 // Packing the panels costs about as much as multiplying eight rows by them.
 constexpr Index kTileRows = 768;
 constexpr Index kSmallestTile = 48;
-constexpr Index kTilesPerThread = 4;
-// Starting a thread takes about as long as this many multiply-adds, or sines.
-constexpr double kMultipliesPerThread = 4e6;
-constexpr Index kSinesPerJob = 1 << 16;
+constexpr Index kRowMultiple = 24;  // Of every instruction set's strip.
+// Waking a thread takes about as long as this many multiply-adds, or sines.
+constexpr double kMultipliesPerThread = 1e6;
+constexpr Index kSinesPerJob = 1 << 14;
 
 struct alignas(64) CacheLine {
   std::byte bytes[64];
@@ -67,23 +67,18 @@ int worthwhile_threads(const Product& product, double entries, int threads) {
   return static_cast<int>(greater(worth < threads ? static_cast<Index>(worth) : threads, 1));
 }
 
-// The largest tiles that still give every thread several.
+// The largest tiles, of even sizes, that still give every thread a few. Columns are cut first,
+// because each cut between rows means packing the panels again.
 TileGrid plan(const Product& product, Index panel_columns, int threads) {
   const Result& result = product.result;
-  TileGrid grid{count(result.rows), count(result.columns), kTileRows,
-                kTileRowBytes / (result.scalar == Scalar::float32 ? 4 : 8), product.symmetric};
-  grid.tile_rows = lesser(grid.tile_rows, grid.rows);
-  const Index wanted = threads == 1 ? 1 : kTilesPerThread * threads;
-  while (tile_count(grid) < wanted) {
-    if (grid.tile_rows > 2 * grid.tile_columns) {
-      grid.tile_rows = round_up(grid.tile_rows / 2, 24);
-    } else if (grid.tile_columns > kSmallestTile) {
-      grid.tile_columns = round_up(grid.tile_columns / 2, panel_columns);
-    } else {
-      break;
-    }
-  }
-  return grid;
+  const Index rows = count(result.rows), columns = count(result.columns);
+  const Index widest = kTileRowBytes / (result.scalar == Scalar::float32 ? 4 : 8);
+  const Index wanted = threads == 1 ? 1 : threads * (product.symmetric ? 4 : 2);
+  Index down = divide_up(rows, kTileRows), across = divide_up(columns, widest);
+  across = greater(across, lesser(divide_up(wanted, down), columns / kSmallestTile));
+  down = greater(down, lesser(divide_up(wanted, across), rows / kSmallestTile));
+  return {rows, columns, round_up(divide_up(rows, down), kRowMultiple),
+          round_up(divide_up(columns, across), panel_columns), product.symmetric};
 }
 
 }  // namespace

@@ -2,56 +2,55 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <exception>
-#include <mutex>
-#include <system_error>
 #include <thread>
-#include <vector>
+
+#include "cpu/threads.h"
 
 namespace ntkit::cpu {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-constexpr std::chrono::milliseconds kPollInterval{50};
+constexpr std::chrono::milliseconds kPollInterval{50}, kPatience{1};
 
 class Team {
  public:
   Team(Index jobs, const Job& run, const Poll& poll) : jobs_(jobs), run_(run), poll_(poll) {}
 
   void run(int threads) {
-    std::vector<std::thread> helpers;
-    helpers.reserve(threads);
-    try {
-      for (int worker = 1; worker < threads; ++worker) helpers.emplace_back(&Team::help, this, worker);
-    } catch (const std::exception&) {
-      // The system has no more threads to give; those that started take all the jobs.
-    }
-    work(0, {[](void* team) { return static_cast<Team*>(team)->poll_if_due(); }, this});
-    while (!wait_for(helpers.size())) poll_if_due();
-    for (std::thread& helper : helpers) helper.join();
+    run_together(threads, [](void* team) { static_cast<Team*>(team)->join_in(); }, this);
     if (failure_) std::rethrow_exception(failure_);
   }
 
  private:
+  void join_in() { std::this_thread::get_id() == caller_ ? lead() : help(); }
+
+  void lead() {
+    work(0, {[](void* team) { return static_cast<Team*>(team)->poll_if_due(); }, this});
+    // Go on polling while a helper is in a long job. Falling asleep would slow a short one.
+    const Clock::time_point drowsy = Clock::now() + kPatience;
+    while (busy_ > 0) {
+      if (Clock::now() < drowsy) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(kPatience);
+      }
+      poll_if_due();
+    }
+  }
+
+  void help() {
+    ++busy_;
+    work(++helpers_, {[](void* team) { return static_cast<Team*>(team)->stopped_.load(); }, this});
+    --busy_;
+  }
+
   void work(int worker, const Interrupt& interrupt) {
     while (!interrupt.requested(interrupt.context)) {
       const Index job = next_++;
       if (job >= jobs_) return;
       run_(job, worker, interrupt);
     }
-  }
-
-  void help(int worker) {
-    work(worker, {[](void* team) { return static_cast<Team*>(team)->stopped_.load(); }, this});
-    const std::lock_guard<std::mutex> lock(mutex_);
-    ++finished_;
-    changed_.notify_one();
-  }
-
-  bool wait_for(std::size_t helpers) {
-    std::unique_lock<std::mutex> lock(mutex_);
-    return changed_.wait_for(lock, kPollInterval, [&] { return finished_ == helpers; });
   }
 
   // Whether to stop.
@@ -75,9 +74,8 @@ class Team {
   std::atomic<bool> stopped_{false};
   Clock::time_point due_ = Clock::now() + kPollInterval;
   std::exception_ptr failure_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::size_t finished_ = 0;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  std::atomic<int> helpers_{0}, busy_{0};
 };
 
 }  // namespace

@@ -13,9 +13,8 @@ using Poll = std::function<void()>;
 // `worker` is below `threads`, and no two jobs run with the same one at once.
 using Job = std::function<void(Index job, int worker, const Interrupt&)>;
 
-// The caller is worker 0. Threads last for one call: nothing is left to hang after a fork, and
-// calls from several threads share nothing. What `poll` throws is rethrown once all have ended;
-// `run` must not throw.
+// The caller is worker 0, and calls from several threads share nothing. What `poll` throws is
+// rethrown once every worker has stopped; `run` must not throw.
 void parallel_for(Index jobs, int threads, const Job& run, const Poll& poll);
 
 }  // namespace ntkit::cpu

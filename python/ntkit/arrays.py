@@ -1,5 +1,6 @@
 """Users' tensors, arrays and dtypes on their way in and out."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -75,7 +76,7 @@ def like(result: torch.Tensor, given: object) -> Array:
 
 def nonfinite_rows(tensor: torch.Tensor) -> str | None:
     """A phrase such as "NaN in row 17 (and 2 more rows)", or None if every entry is finite."""
-    if not tensor.is_floating_point() or bool(tensor.sum().isfinite()):
+    if not tensor.is_floating_point() or math.isfinite(tensor.sum().item()):
         return None
     rows = torch.atleast_1d(tensor).unsqueeze(-1).flatten(1)
     bad = (~rows.isfinite().all(1)).nonzero().flatten()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ntkit.backend.portable import Backend, Progress
 from ntkit.errors import NTKValueError
-from ntkit.factors.terms import Term, gram_term
+from ntkit.factors.terms import Term
 from ntkit.memory import allocate
 
 try:
@@ -38,6 +38,10 @@ class CpuBackend(Backend):
         self.isa = forced or usable[0]
         self.label = f"cpu ({self.isa})"
 
+    @property
+    def _threads(self) -> int:
+        return torch.get_num_threads()
+
     def assemble(
         self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress = None
     ) -> None:
@@ -45,13 +49,15 @@ class CpuBackend(Backend):
             (f.numpy(), f_right.numpy(), offset, g.numpy(), g_right.numpy())
             for (f, g), (f_right, g_right), offset in terms
         ]
-        _native.assemble(arrays, out.numpy(), symmetric, self.isa, torch.get_num_threads(), progress)
+        _native.assemble(arrays, out.numpy(), symmetric, self.isa, self._threads, progress)
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         # Not torch's product, whose bits depend on the thread count and which Ctrl-C cannot stop.
-        out = allocate((len(left), 1, len(right), 1), left.dtype, left.device)
-        self.assemble([gram_term(left.unsqueeze(1), right.unsqueeze(1))], out, symmetric=False)
-        return out.view(len(left), len(right))
+        out = allocate((left.shape[0], right.shape[0]), left.dtype, left.device)
+        a, b = left.numpy()[:, None], right.numpy()[:, None]
+        only = (a[..., :0], b[..., :0], 1.0, a, b)  # (0 + 1) ∘ (A Bᵀ)
+        _native.assemble([only], out.numpy()[:, None, :, None], False, self.isa, self._threads)
+        return out
 
     def activate(
         self, z: Tensor, bias: Tensor | None, activation: str, s: float
@@ -60,6 +66,5 @@ class CpuBackend(Backend):
             return super().activate(z, bias, activation, s)
         slopes = allocate(z.shape, z.dtype, z.device)
         offsets = None if bias is None else bias.contiguous().numpy()
-        threads = torch.get_num_threads()
-        _native.wave(z.numpy(), slopes.numpy(), offsets, s, activation == "cos", self.isa, threads)
+        _native.wave(z.numpy(), slopes.numpy(), offsets, s, activation == "cos", self.isa, self._threads)
         return z, slopes

@@ -1,6 +1,5 @@
 """Proves, before any entry is written, that the kernel will be finite; or says why it will not."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -20,7 +19,7 @@ def require_finite_kernel(
     kernel or in its cross with another that passes. So one pass over the factors is enough.
     """
     limit = torch.finfo(dtype).max / 2
-    if _crude_bound(factors) < limit and nonfinite_rows(output) is None:
+    if _crude_bound(factors, output) < limit:
         return
     if fault := _nonfinite_factor(factors, output):
         for name, parameter in named:
@@ -30,22 +29,12 @@ def require_finite_kernel(
     _require_small_rows(factors, limit, dtype)
 
 
-def _crude_bound(factors: Factors) -> float:
-    """From whole factors' norms, which are quick to take. NaN if any factor has one."""
-    squares: dict[int, float] = {id(None): 1.0}
-
-    def square(tensor: Tensor | None) -> float:
-        if id(tensor) not in squares:
-            assert tensor is not None
-            flat = tensor.reshape(-1)
-            squares[id(tensor)] = 1 + float(torch.dot(flat, flat))
-        return squares[id(tensor)]
-
-    root = sum(
-        math.sqrt(square(use.features) * square(use.backprops))
-        for entry in factors.parameters
-        for use in entry.uses
-    )
+def _crude_bound(factors: Factors, output: Tensor) -> float:
+    """From one norm of everything, which is quick to take. NaN if anything is."""
+    uses = [use for entry in factors.parameters for use in entry.uses]
+    tensors = {id(t): t for use in uses for t in use[:2] if t is not None}
+    flat = (tensor.reshape(-1) for tensor in (output, *tensors.values()))
+    root = len(uses) * (1 + sum(torch.dot(vector, vector).item() for vector in flat))
     return root * root
 
 

@@ -1,7 +1,8 @@
 """Evaluating a model without being affected by the caller's modes, and leaving it as it was."""
 
+import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -30,24 +31,23 @@ class Borrowed:
     """A context in which a model runs on copies of its buffers. At its end every module's
     attributes, and torch's random state, are put back.
 
-    A module's floating tensors are also replaced by copies in `dtype`. A function's are not,
+    Given a `dtype`, a module's floating tensors are replaced by copies in it. A function's are not,
     since its modules come to light only as it calls them.
     """
 
     def __init__(self, model: object, dtype: torch.dtype | None, device: torch.device) -> None:
         self._model, self._dtype, self._device = model, dtype, device
         self._stack = ExitStack()
+        self._tables: list[tuple[Any, dict[str, Any]]] = []
         self._modules: dict[int, nn.Module] = {}
         self._copies: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
         self._thread = threading.get_ident()
-        self.converted = False
 
     def __enter__(self) -> "Borrowed":
         with ExitStack() as stack:
-            self._stack = stack
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-            if self._device.type != "cpu":
+            stack.callback(self._give_back, torch.get_rng_state())
+            if self._device.type not in ("cpu", "meta"):
                 forked = torch.random.fork_rng([self._device], device_type=self._device.type)
                 stack.enter_context(forked)
             if isinstance(self._model, nn.Module):
@@ -64,29 +64,41 @@ class Borrowed:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    @property
+    def modules(self) -> Iterable[nn.Module]:
+        return self._modules.values()
+
     def original(self, tensor: Tensor) -> Tensor:
         """The user's tensor that this one stands in for, or else itself."""
         return self._originals.get(id(tensor), tensor)
 
     def _meet(self, module: nn.Module, _: object) -> None:
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() == self._thread and id(module) not in self._modules:
             self._borrow(module, None)
 
     def _borrow(self, module: nn.Module, dtype: torch.dtype | None) -> None:
-        if id(module) in self._modules:
-            return
         self._modules[id(module)] = module
         for table in (vars(module), module._parameters, module._buffers):
-            saved = dict(table.items())
-            self._stack.callback(_restore, table, saved)
-            for key, value in saved.items():
-                if Tensor in type(value).__mro__:  # isinstance is slow for all that is no tensor.
-                    convert = value.is_floating_point() and dtype not in (None, value.dtype)
-                    if convert or table is module._buffers:
-                        self.converted |= convert
-                        table[key] = self._copy(value, dtype if convert else value.dtype)
+            saved = table.copy() if isinstance(table, dict) else dict(table.items())  # Scripted.
+            self._tables.append((table, saved))
+            is_buffers = table is module._buffers
+            for key, value in saved.items() if is_buffers or dtype else ():
+                if isinstance(value, Tensor):
+                    wanted = dtype if dtype and value.is_floating_point() else value.dtype
+                    if is_buffers or wanted != value.dtype:
+                        table[key] = self._copy(value, wanted)
 
-    def _copy(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    def _give_back(self, random_state: Tensor) -> None:
+        torch.set_rng_state(random_state)
+        for table, saved in self._tables:
+            if len(table) == len(saved) and all(map(operator.is_, table.values(), saved.values())):
+                continue
+            for key in set(table.keys()) - saved.keys():
+                del table[key]
+            for key, value in saved.items():
+                table[key] = value
+
+    def _copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if id(tensor) not in self._copies:  # Tied tensors stay tied.
             copy = tensor.to(dtype, copy=True)
             if isinstance(tensor, nn.Parameter):
@@ -97,11 +109,3 @@ class Borrowed:
                 copy.register_hook(hook)
             self._copies[id(tensor)], self._originals[id(copy)] = copy, tensor
         return self._copies[id(tensor)]
-
-
-def _restore(table: Any, saved: dict[str, Any]) -> None:
-    for key, value in list(table.items()):
-        if key not in saved:
-            del table[key]
-        elif value is not saved[key]:
-            table[key] = saved[key]

@@ -21,6 +21,7 @@ class Use(NamedTuple):
 
 class ParameterFactors(NamedTuple):
     parameter: Tensor  # For its identity alone; its values may have changed since.
+    shape: torch.Size
     name: str
     layer: str
     uses: tuple[Use, ...]  # Their gradients add.

@@ -55,7 +55,7 @@ class Selection:
             layer = name.removesuffix(".weight").removesuffix(".bias")
             if uses[0].features is None and layer == name:
                 layer = layers.get(id(uses[0].backprops), layer)
-            labelled.append(ParameterFactors(parameter, name, layer, tuple(uses)))
+            labelled.append(ParameterFactors(parameter, parameter.shape, name, layer, tuple(uses)))
         return tuple(labelled)
 
     def coverage(self, fused: Iterable[ParameterFactors]) -> dict[str, str]:

@@ -10,9 +10,10 @@ from ntkit.arrays import as_dtype, as_tensor, dtype_name, working_dtype
 from ntkit.errors import NTKTypeError, NTKValueError
 from ntkit.factors import sweep
 from ntkit.factors.capture.route import capture
+from ntkit.factors.chain import recognise_chain
 from ntkit.factors.finite import require_finite_kernel
 from ntkit.factors.inputs import copy_input
-from ntkit.factors.isolation import MODEL_LOCK, ordinary_torch
+from ntkit.factors.isolation import MODEL_LOCK, Borrowed, ordinary_torch
 from ntkit.factors.jacobian import Factors
 from ntkit.factors.parameters import Params, Selection
 from ntkit.memory import require_memory
@@ -31,19 +32,24 @@ class Source:
         if not callable(model) or isinstance(model, type):
             raise NTKTypeError(f"ntk: model must be a module or a function, not {_describe(model)}.")
         self._model = model
+        self._chain = None
         with MODEL_LOCK:  # Another thread may have swapped the model's tensors.
             self._selection = Selection(model, params)
-            self._closed_form = model if sweep.has_closed_form(model) else None
-        own = self._selection.own
-        if lazy := [name for name, tensor in own.items() if nn.parameter.is_lazy(tensor)]:
-            raise NTKValueError(f"ntk: '{lazy[0]}' is not initialised. Call the model once first.")
+            own = self._selection.own
+            if lazy := [name for name, tensor in own.items() if nn.parameter.is_lazy(tensor)]:
+                raise NTKValueError(f"ntk: '{lazy[0]}' is not initialised. Call the model first.")
+            if own:
+                assert isinstance(model, nn.Module)
+                device = next(iter(own.values())).device
+                with ordinary_torch(device), Borrowed(model, None, device) as borrowed:
+                    self._chain = recognise_chain(model, borrowed.modules, set(map(id, own.values())))
 
         # The precision of the sums, and the one that the model is evaluated at.
         self.dtype = working_dtype(own.values()) if dtype is None else as_dtype(dtype, "ntk")
         self._factor_dtype = self.dtype
         if factor_dtype is not None:
             self._factor_dtype = as_dtype(factor_dtype, "ntk", "factor_dtype")
-        self.outputs = None if self._closed_form is None else sweep.sweep_size(self._closed_form)[0]
+        self.outputs = None if self._chain is None else self._chain[-1].fan_out
 
     def place(self, x: object, name: str) -> Tensor:
         """x as a tensor on the model's device. Arrays are moved there; tensors must be there."""
@@ -59,27 +65,27 @@ class Source:
                     f"ntk: {name} is on {tensor.device} and '{parameter_name}' is on "
                     f"{parameter.device}. Move them to one device."
                 )
-        if self._closed_form is not None:
-            return sweep.as_rows(self._closed_form, tensor, name)
+        if self._chain is not None:
+            return sweep.as_rows(self._chain, tensor, name)
         return tensor
 
     def factors(self, x: Tensor, name: str, arithmetic: sweep.Arithmetic) -> Factors:
         """Evaluate the model on an x that `place` returned."""
         selection = self._selection
         with MODEL_LOCK, ordinary_torch(x.device):
-            if self._closed_form is None:
+            if self._chain is None:
                 found, output = capture(self._model, x, name, selection, self._factor_dtype)
             else:
                 assert self._factor_dtype is not None
                 require_memory(
-                    len(x) * sweep.sweep_size(self._closed_form)[1] * self._factor_dtype.itemsize,
+                    len(x) * sweep.numbers_per_sample(self._chain) * self._factor_dtype.itemsize,
                     x.device,
                     f"ntk: computing the {dtype_name(self._factor_dtype)} factors of {len(x):,} "
                     "samples",
                     "Use fewer samples.",
                 )
                 x = copy_input(x, self._factor_dtype, name)
-                found, output = sweep.sweep(self._closed_form, x, selection, arithmetic)
+                found, output = sweep.sweep(self._chain, x, selection, arithmetic)
 
             parameters = selection.label(found)
             samples, outputs = output.shape

@@ -31,28 +31,23 @@ def pair_terms(left: Factors, right: Factors) -> list[Term]:
     for entry in left.parameters:
         if (partner := partners.get(id(entry.parameter))) is None:
             continue
+        if entry.shape != partner.shape:
+            raise NTKValueError(f"ntk: '{entry.name}' changed shape between the two kernels.")
         for one, other in product(entry.uses, partner.uses):
-            term = _weight_term(one, other)
-            if [t.shape[2] for t in term.left] != [t.shape[2] for t in term.right]:
-                raise NTKValueError(f"ntk: '{entry.name}' changed shape between the two kernels.")
             if one.features is None and other.features is None:
                 biases.append((one.backprops, other.backprops))
             else:
-                terms.append(term)
+                terms.append(_weight_term(one, other))
 
     # A bias with the same backprops as a weight is that weight's "+ 1", and costs nothing.
     hosts = {(id(t.left.backprops), id(t.right.backprops)): i for i, t in enumerate(terms)}
     for one_g, other_g in biases:
         if (i := hosts.get((id(one_g), id(other_g)))) is None:
-            terms.append(gram_term(one_g, other_g))
+            left_side, right_side = (Side(g[:, :1, :0], g) for g in (one_g, other_g))
+            terms.append(Term(left_side, right_side, 1.0))
         else:
             terms[i] = terms[i]._replace(offset=terms[i].offset + 1)
     return terms
-
-
-def gram_term(left: Tensor, right: Tensor) -> Term:
-    """The term that is just `left rightᵀ`."""
-    return Term(Side(left[:, :1, :0], left), Side(right[:, :1, :0], right), 1.0)
 
 
 def select_output(terms: Iterable[Term], output: int) -> list[Term]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 
 class Activation(NamedTuple):
@@ -34,7 +35,15 @@ def _split_at_radius(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return small, torch.where(small, u, 0.0), torch.where(small, 1.0, u)
 
 
+def _gaussian(u: Tensor) -> Tensor:
+    if has_torch_function_unary(u):  # One operation, to whatever traces the network.
+        return handle_torch_function(_gaussian, (u,), u)
+    return torch.exp(-u * u)
+
+
 def _sinc(u: Tensor) -> Tensor:
+    if has_torch_function_unary(u):
+        return handle_torch_function(_sinc, (u,), u)
     small, near, far = _split_at_radius(u)
     return torch.where(small, _polynomial(_SINC_SERIES, near * near), torch.sin(far) / far)
 
@@ -50,6 +59,6 @@ ACTIVATIONS = {
     "sin": Activation(torch.sin, lambda u, _: torch.cos(u), default_s=30.0),
     "relu": Activation(torch.relu, lambda u, _: (u > 0).to(u.dtype)),
     "tanh": Activation(torch.tanh, lambda _, value: 1 - value * value),
-    "gaussian": Activation(lambda u: torch.exp(-u * u), lambda u, value: -2 * u * value),
+    "gaussian": Activation(_gaussian, lambda u, value: -2 * u * value),
     "sinc": Activation(_sinc, _sinc_slope),
 }

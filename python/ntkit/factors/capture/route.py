@@ -38,11 +38,12 @@ def capture(
         widths = [m.out_features for m in model.modules() if isinstance(m, nn.Linear)]
         _require_room(len(without_leading_one(x)) * 2 * sum(widths), dtype, x.device)
 
-    with Borrowed(model, dtype, x.device) as borrowed:
+    convert = any(p.is_floating_point() and p.dtype != dtype for p in selection.own.values())
+    with Borrowed(model, dtype if convert else None, x.device) as borrowed:
         runner = Runner(
             model, lambda leaf: selection.includes(borrowed.original(leaf)), name, x.requires_grad
         )
-        run, dtype = first_run(runner, x, dtype, borrowed.converted)
+        run, dtype = first_run(runner, x, dtype, convert)
         for leaf in run.graph.reached:  # Positions follow the forward pass.
             selection.name(borrowed.original(leaf))
 
@@ -97,6 +98,8 @@ def _uses(run: Run, layouts: list[Layout], dtype: torch.dtype) -> list[tuple[Ten
     pieces: dict[tuple[int, Layout], list[Tensor]] = {}
 
     def split(rows: Tensor, layout: Layout) -> list[Tensor]:
+        if layout.outer * layout.inner == 1:
+            return [rows]
         # Kept, so that a weight and its bias go on sharing the same tensors.
         if (id(rows), layout) not in pieces:
             blocks, repeats = layout.split(rows), product(range(layout.outer), range(layout.inner))

@@ -1,0 +1,48 @@
+"""Interleaved timing, and peak memory in a process of its own."""
+
+import multiprocessing
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import rivals
+import torch
+
+import ntkit
+
+
+def median_seconds(
+    calls: Mapping[str, Callable[[], object]], rounds: int, repeats: int = 1
+) -> dict[str, float]:
+    """Every call takes its turn in every round, so a slow spell of the machine hits them all."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            time.sleep(0.15)  # The last call's BLAS threads are still spinning.
+            for _ in range(repeats):
+                start = time.perf_counter()
+                call()
+                times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_bytes(model: str, n: int, dtype: torch.dtype) -> int:
+    """The most memory that one call holds, above what the interpreter held before it. Linux only."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_peak_here, (model, n, dtype))
+
+
+def _peak_here(name: str, n: int, dtype: torch.dtype) -> int:
+    model, x = rivals.models(rivals.network(dtype))[name], rivals.points(n, dtype)
+    ntkit.ntk(model, x[:64])  # Loads the libraries' code, which counts as the interpreter's.
+    before = _status("VmRSS")
+    ntkit.ntk(model, x)
+    return _status("VmHWM") - before
+
+
+def _status(field: str) -> int:
+    match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert match is not None
+    return 1024 * int(match[1])

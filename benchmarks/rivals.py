@@ -1,0 +1,58 @@
+"""The benchmark's network, written three ways, and the other ways to get its kernel."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+import ntkit
+
+WIDTHS = (2, 256, 256, 256, 1)
+S = 30.0
+
+
+class Sine(nn.Module):
+    def __init__(self, linear: nn.Module) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.sin(S * self.linear(x))
+
+
+def network(dtype: torch.dtype) -> ntkit.MLP:
+    return ntkit.MLP(WIDTHS, activation="sin", s=S, dtype=dtype)
+
+
+def points(n: int, dtype: torch.dtype) -> Tensor:
+    return 2 * torch.rand(n, 2, dtype=dtype, generator=torch.Generator().manual_seed(0)) - 1
+
+
+def models(net: ntkit.MLP) -> dict[str, Callable[[Tensor], Tensor]]:
+    """One network as users bring it. The function is what forces a capture of the graph."""
+    *hidden, last = net.layers
+    by_hand = nn.Sequential(*map(Sine, hidden), last)
+    return {"MLP": net, "hand-written": by_hand, "function": lambda x: by_hand(x)}
+
+
+def plain_formula(net: ntkit.MLP, x: Tensor) -> Tensor:
+    """The same formula in plain torch, with factors from one forward and one backward pass."""
+    features, pre_activations = [], []
+    for layer in net.layers:
+        features.append(x.detach())
+        pre_activations.append(layer(x))
+        if layer is not net.layers[-1]:
+            x = torch.sin(S * pre_activations[-1])
+    backprops = torch.autograd.grad(pre_activations[-1].sum(), pre_activations)
+    return sum((f @ f.T + 1) * (g @ g.T) for f, g in zip(features, backprops, strict=True))
+
+
+def jacobian_contraction(net: ntkit.MLP, x: Tensor) -> Tensor:
+    """Per-sample Jacobians from torch.func, formed once and contracted with themselves."""
+    parameters = {name: p.detach() for name, p in net.named_parameters()}
+
+    def one_sample(values: dict[str, Tensor], point: Tensor) -> Tensor:
+        return torch.func.functional_call(net, values, (point[None],))[0]
+
+    jacobians = torch.func.vmap(torch.func.jacrev(one_sample), (None, 0))(parameters, x)
+    return sum(j.flatten(1) @ j.flatten(1).T for j in jacobians.values())

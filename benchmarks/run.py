@@ -1,0 +1,131 @@
+"""Times the whole `ntkit.ntk` call beside its rivals. docs/performance.md has the method."""
+
+import argparse
+import json
+import platform
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import rivals
+import torch
+from harness import median_seconds, peak_bytes
+
+import ntkit
+
+DEPTH = sum(fan_in + fan_out for fan_in, fan_out in pairwise(rivals.WIDTHS))
+PARAMETERS = sum((fan_in + 1) * fan_out for fan_in, fan_out in pairwise(rivals.WIDTHS))
+GEMM_SIZE = 4096
+
+
+class Row(NamedTuple):
+    measure: str
+    dtype: str
+    target: float
+    ratios: dict[str, float]  # By model.
+    raw: dict[str, float]  # Seconds, or bytes.
+    at_most: bool = False
+
+    def meets(self, ratio: float) -> bool:
+        return ratio <= self.target if self.at_most else ratio >= self.target
+
+
+def race(
+    n: int, dtype: torch.dtype, rival: Callable[..., torch.Tensor]
+) -> tuple[list[str], dict[str, Callable[[], object]]]:
+    """The models' names and all the calls, once they have been seen to agree."""
+    net, x = rivals.network(dtype), rivals.points(n, dtype)
+    ours = {name: partial(ntkit.ntk, model, x) for name, model in rivals.models(net).items()}
+    expected = rival(net, x)
+    for name, call in ours.items():
+        error = float((call() - expected).abs().max() / expected.max())
+        if not error < 1000 * torch.finfo(dtype).eps:
+            raise SystemExit(f"{name} differs from {rival.__name__} by {error:.1e} at N = {n}")
+    return list(ours), {**ours, "rival": partial(rival, net, x)}
+
+
+def speedups(names: list[str], seconds: dict[str, float]) -> dict[str, float]:
+    return {name: seconds["rival"] / seconds[name] for name in names}
+
+
+def large(dtype: torch.dtype, label: str) -> Iterator[Row]:
+    n = 8192
+    names, calls = race(n, dtype, rivals.plain_formula)
+    a, b, c = (torch.rand(GEMM_SIZE, GEMM_SIZE, dtype=dtype) for _ in range(3))
+    calls["torch GEMM"] = partial(torch.mm, a, b, out=c)
+    calls["NumPy GEMM"] = partial(np.matmul, a.numpy(), b.numpy(), out=c.numpy())
+    seconds = median_seconds(calls, rounds=7)
+    gemm_rate = 2 * GEMM_SIZE**3 / min(seconds["torch GEMM"], seconds["NumPy GEMM"])
+    useful = n * n * DEPTH + 4 * n * PARAMETERS
+    shares = {name: useful / seconds[name] / gemm_rate for name in names}
+    yield Row("N = 8192: share of the best GEMM rate", label, 0.85, shares, seconds)
+    yield Row("N = 8192: against the plain formula", label, 3.5, speedups(names, seconds), seconds)
+
+
+def medium(dtype: torch.dtype, label: str) -> Iterator[Row]:
+    names, calls = race(1024, dtype, rivals.jacobian_contraction)
+    rival = {"rival": calls.pop("rival")}
+    rounds = [median_seconds(rival, 1) | median_seconds(calls, 1, repeats=9) for _ in range(5)]
+    seconds = {name: float(np.median([one[name] for one in rounds])) for name in rounds[0]}
+    yield Row("N = 1024: against torch.func", label, 100, speedups(names, seconds), seconds)
+
+
+def small(dtype: torch.dtype, label: str) -> Iterator[Row]:
+    names, calls = race(256, dtype, rivals.plain_formula)
+    seconds = median_seconds(calls, rounds=20, repeats=25)
+    yield Row("N = 256: against the plain formula", label, 1, speedups(names, seconds), seconds)
+
+
+def memory(dtype: torch.dtype, label: str) -> Iterator[Row]:
+    if sys.platform != "linux":
+        return
+    n = 16384
+    peaks = {name: peak_bytes(name, n, dtype) for name in rivals.models(rivals.network(dtype))}
+    kernel, factors = n * n * dtype.itemsize, n * DEPTH * dtype.itemsize
+    ratios = {name: (peak - kernel) / factors for name, peak in peaks.items()}
+    yield Row("N = 16384: (peak memory − K) / factors", label, 3, ratios, {**peaks}, at_most=True)
+
+
+def machine() -> dict[str, object]:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return {
+        "processor": model[1] if model else platform.processor(),
+        "isa": ntkit.backends()["cpu"].isa,
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "numpy": np.__version__,
+    }
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (large, medium, small, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    arguments = parser.parse_args()
+
+    print(machine())
+    rows = []
+    for part in arguments.only:
+        for label in ("float32", "float64"):
+            for row in parts[part](getattr(torch, label), label):
+                rows.append(row)
+                cells = [
+                    f"{name} {ratio:.2f}{'' if row.meets(ratio) else ' (missed)'}"
+                    for name, ratio in row.ratios.items()
+                ]
+                target = f"{'≤' if row.at_most else '≥'} {row.target}"
+                print(f"{row.measure:<40}{label}  {target:<8}{'   '.join(cells)}", flush=True)
+    if arguments.json:
+        report = {"machine": machine(), "rows": [row._asdict() for row in rows]}
+        arguments.json.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+// After each of torch's operations its OpenMP workers spin for some milliseconds, and threads of
+// our own would have to fight them for the cores: that made small kernels several times slower.
+// So where torch has loaded an OpenMP runtime, its workers are borrowed. It is looked up and never
+// linked, because a second copy collides with torch's on macOS; and it is left alone in a forked
+// child, where it would wait for workers that no longer exist. Otherwise threads last for one call.
+#include "cpu/threads.h"
+
+#include <exception>
+#include <thread>
+#include <vector>
+
+#ifdef __linux__
+#include <dlfcn.h>
+#include <pthread.h>
+#endif
+
+namespace ntkit::cpu {
+namespace {
+
+// What GCC compiles `omp parallel` to. The LLVM and Intel runtimes provide it too.
+using OpenMpParallel = void (*)(void (*body)(void*), void* context, unsigned threads,
+                                unsigned flags);
+
+OpenMpParallel find_open_mp();
+OpenMpParallel open_mp = find_open_mp();
+
+OpenMpParallel find_open_mp() {
+#ifdef __linux__
+  if (pthread_atfork(nullptr, nullptr, [] { open_mp = nullptr; }) == 0) {
+    return reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  }
+#endif
+  return nullptr;
+}
+
+}  // namespace
+
+void run_together(int threads, void (*body)(void*), void* context) {
+  if (threads > 1 && open_mp) return open_mp(body, context, threads, 0);
+  std::vector<std::thread> helpers;
+  try {
+    for (int i = 1; i < threads; ++i) helpers.emplace_back(body, context);
+  } catch (const std::exception&) {
+    // The system has no more threads to give; those that started do all the work.
+  }
+  body(context);
+  for (std::thread& helper : helpers) helper.join();
+}
+
+}  // namespace ntkit::cpu
