@@ -1,6 +1,7 @@
 """Interleaved timing, and peak memory in a process of its own."""
 
 import multiprocessing
+import random
 import re
 import statistics
 import time
@@ -16,10 +17,12 @@ import ntkit
 def median_seconds(
     calls: Mapping[str, Callable[[], object]], rounds: int, repeats: int = 1
 ) -> dict[str, float]:
-    """Every call takes its turn in every round, so a slow spell of the machine hits them all."""
+    """Every call takes its turn in every round, so a slow spell of the machine hits them all. The
+    order is shuffled, because a call is affected by the state that the last one left memory in."""
+    shuffler = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
-        for name, call in calls.items():
+        for name, call in shuffler.sample(list(calls.items()), len(calls)):
             time.sleep(0.15)  # The last call's BLAS threads are still spinning.
             for _ in range(repeats):
                 start = time.perf_counter()

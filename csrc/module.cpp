@@ -11,7 +11,8 @@
 #include <vector>
 
 #include "cpu/dispatch.h"
-#include "cpu/drivers.h"
+#include "cpu/assemble.h"
+#include "cpu/sweep.h"
 
 namespace py = pybind11;
 
@@ -41,7 +42,7 @@ class Array {
 
   void* data() const { return info_.ptr; }
   Scalar scalar() const { return info_.itemsize == 4 ? Scalar::float32 : Scalar::float64; }
-  Index size(int axis) const { return info_.shape[axis]; }
+  Index size(std::size_t axis) const { return info_.shape[axis]; }
   Index stride(int axis) const { return info_.strides[axis] / info_.itemsize; }
   Rows rows(int axis) const { return {size(axis), size(axis + 1), stride(axis), stride(axis + 1)}; }
 
@@ -51,13 +52,10 @@ class Array {
   py::buffer_info info_;
 };
 
-// Runs with the GIL released. Lets Ctrl-C, or an exception from `callback`, stop the work.
-cpu::Progress watch(const std::optional<py::function>& callback) {
-  return [&callback](double done) {
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    if (callback) (*callback)(done);
-  };
+// Lets Ctrl-C stop work that runs with the GIL released.
+void check_signals() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
 using TermArrays = std::tuple<py::buffer, py::buffer, double, py::buffer, py::buffer>;
@@ -79,27 +77,52 @@ void assemble(const std::vector<TermArrays>& arrays, const py::buffer& out, bool
                         {result.data(), result.scalar(), result.rows(0), result.rows(2)},
                         symmetric};
   const py::gil_scoped_release released;
-  cpu::assemble(cpu::usable_isa(isa), product, threads, watch(progress));
+  cpu::assemble(cpu::usable_isa(isa), product, threads, [&progress](double done) {
+    check_signals();
+    const py::gil_scoped_acquire gil;
+    if (progress) (*progress)(done);
+  });
 }
 
-void wave(const py::buffer& values, const py::buffer& slopes, const std::optional<py::buffer>& bias,
-          double s, bool cosine, const std::string& isa, int threads) {
-  const Array z(values, 2, true, "values"), derivative(slopes, 2, true, "slopes");
-  const auto fits = [&z](const Array& array, int last_axis) {
-    return array.contiguous() && array.scalar() == z.scalar() && array.size(last_axis) == z.size(1);
+// Weight, bias, s, whether the activation is a cosine, values and backprops.
+using LayerArrays = std::tuple<py::buffer, std::optional<py::buffer>, double, bool, py::buffer,
+                               std::optional<py::buffer>>;
+
+void sweep(const py::buffer& points, const std::vector<LayerArrays>& layers, const std::string& isa,
+           int threads) {
+  if (layers.empty()) throw py::value_error("a chain needs a layer");
+  std::deque<Array> held;
+  const Array x(points, 2, false, "x");
+  const auto dense = [&](const py::buffer& buffer, bool writable, const std::vector<Index>& shape) {
+    const Array& array = held.emplace_back(buffer, shape.size(), writable, "an array of the chain");
+    bool fits = array.contiguous() && array.scalar() == x.scalar();
+    for (std::size_t i = 0; i < shape.size(); ++i) fits &= array.size(i) == shape[i];
+    if (!fits) throw py::value_error("an array of the chain has the wrong shape, type or layout");
+    return array.data();
   };
-  std::optional<Array> offsets;
-  if (bias) offsets.emplace(*bias, 1, false, "bias");
-  if (!fits(z, 1) || !fits(derivative, 1) || derivative.size(0) != z.size(0) ||
-      (offsets && !fits(*offsets, 0))) {
-    throw py::value_error("values, slopes and bias must be contiguous and agree in type and size");
+  const Index samples = x.size(0);
+  const Index outputs = Array(std::get<0>(layers.back()), 2, false, "a weight").size(0);
+  Index width = x.size(1);
+  cpu::Chain chain{dense(points, false, {samples, width}), x.scalar(), samples, {}};
+  for (const auto& [matrix, bias, s, cosine, values, backprops] : layers) {
+    const Array& weight = held.emplace_back(matrix, 2, false, "a weight");
+    const Index units = weight.size(0);
+    const bool last = chain.layers.size() + 1 == layers.size();
+    if (weight.size(1) != width || width == 0 || units == 0 || weight.scalar() != x.scalar() ||
+        last == backprops.has_value()) {
+      throw py::value_error("the layers do not form a chain");
+    }
+    chain.layers.push_back(
+        {{weight.data(), x.scalar(), {units, 1, weight.stride(0), 0}, width, weight.stride(1)},
+         bias ? dense(*bias, false, {units}) : nullptr,
+         s,
+         cosine,
+         dense(values, true, {samples, units}),
+         last ? nullptr : dense(*backprops, true, {samples, outputs, units})});
+    width = units;
   }
-  const cpu::Wave layer{z.data(),   derivative.data(), offsets ? offsets->data() : nullptr,
-                        z.scalar(), z.size(0),         z.size(1),
-                        s,          cosine};
-  const std::optional<py::function> silent;
   const py::gil_scoped_release released;
-  cpu::wave(cpu::usable_isa(isa), layer, threads, watch(silent));
+  cpu::sweep(cpu::usable_isa(isa), chain, threads, check_signals);
 }
 
 py::dict isas() {
@@ -116,6 +139,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("isas", &ntkit::isas);
   module.def("assemble", &ntkit::assemble, py::arg("terms"), py::arg("out"), py::arg("symmetric"),
              py::arg("isa"), py::arg("threads"), py::arg("progress") = py::none());
-  module.def("wave", &ntkit::wave, py::arg("values"), py::arg("slopes"), py::arg("bias"),
-             py::arg("s"), py::arg("cosine"), py::arg("isa"), py::arg("threads"));
+  module.def("sweep", &ntkit::sweep, py::arg("x"), py::arg("layers"), py::arg("isa"), py::arg("threads"));
 }

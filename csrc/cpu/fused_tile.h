@@ -51,10 +51,10 @@ void multiply_run(const Gram& gram, Index first, const Tile& block, bool lower, 
     pack_panel({gram.right, block.column + j, block.columns - j, first, depth},
                scratch.panels + j * depth);
   }
-  alignas(64) T strip[kStripRows * kStripStride<T>];
+  alignas(64) T buffer[kStripRows * kStripStride<T>];
   for (Index i = 0; i < block.rows; i += kStripRows) {
     const Piece left{gram.left, block.row + i, block.rows - i, first, depth};
-    pack_strip(left, strip);
+    const Strip<T> strip = strip_of(left, buffer);
     const Index reach = block.row + i + kStripRows - block.column;
     const Index columns = lower ? lesser(block.columns, reach) : block.columns;
     // Each register tile fetches one row of the next strip.

@@ -14,7 +14,7 @@ namespace ntkit::cpu {
 namespace {
 
 template <class T>
-constexpr Kernels kKernels{kPanelColumns<T>, scratch_bytes<T>, assemble_tile<T>, wave_rows<T>};
+constexpr Kernels kKernels{kPanelColumns<T>, scratch_bytes<T>, assemble_tile<T>, activate<T>};
 
 }  // namespace
 

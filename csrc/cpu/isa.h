@@ -16,12 +16,11 @@ struct Interrupt {
   void* context;
 };
 
-// One hidden layer of a periodic network, on contiguous matrices of `width` columns.
+// Some rows of a periodic layer, on contiguous matrices of `width` columns.
 struct Wave {
   void* values;      // In: z without its bias. Out: cos or sin of s (z + bias).
   void* slopes;      // Out: the derivative of that with respect to z.
   const void* bias;  // `width` numbers, or null.
-  Scalar scalar;
   Index rows, width;
   double s;
   bool cosine;
@@ -32,12 +31,16 @@ struct Kernels {
   // Scratch for any tile of at most this size; it must be aligned to 64 bytes.
   Index (*scratch_bytes)(Index rows, Index columns, bool shared_features);
   void (*assemble_tile)(const Product&, const Tile&, void* scratch, const Interrupt&);
-  void (*wave_rows)(const Wave&, Index first, Index last);
+  void (*activate)(const Wave&);
 };
 
 struct Isa {
   const char* name;
   Kernels float32, float64;
 };
+
+static constexpr const Kernels& kernels_for(const Isa& isa, Scalar scalar) {
+  return scalar == Scalar::float32 ? isa.float32 : isa.float64;
+}
 
 }  // namespace ntkit::cpu

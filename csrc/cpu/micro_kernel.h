@@ -1,6 +1,6 @@
 // The innermost loop: a register tile of one Gram, and what becomes of it.
 //
-//   strip   kStripRows rows of the left factor, kStripStride apart; stays in the L1 cache
+//   strip   kStripRows rows of the left factor; stays in the L1 cache
 //   panel   kPanelColumns rows of the right factor, transposed; streams from the L2 cache
 #pragma once
 
@@ -16,9 +16,15 @@ constexpr int kPanelVectors = NTKIT_TILE_VECTORS;
 template <class T>
 constexpr int kPanelColumns = kPanelVectors * kLanes<T>;
 
-// One cache line more than a power of two, so that the rows fall into different cache sets.
+// Of a packed strip: one cache line more than a power of two, so that the rows fall into different cache sets.
 template <class T>
 constexpr Index kStripStride = kDepth + 64 / sizeof(T);
+
+template <class T>
+struct Strip {
+  const T* data;
+  Index stride;
+};
 
 enum class Step {
   start,       // target = product + offset: a feature Gram's first run
@@ -28,7 +34,7 @@ enum class Step {
 
 // `target` and `weights` point to the register tile's corner in buffers of `stride` columns.
 template <Step step, class T>
-NTKIT_INLINE void multiply(Index depth, const T* strip, const T* panel, T offset, const T* weights,
+NTKIT_INLINE void multiply(Index depth, Strip<T> strip, const T* panel, T offset, const T* weights,
                            T* target, Index stride) {
   Vector<T> sums[kStripRows][kPanelVectors] = {};
   NTKIT_UNROLL for (int i = 0; i < kStripRows; ++i) {
@@ -44,7 +50,7 @@ NTKIT_INLINE void multiply(Index depth, const T* strip, const T* panel, T offset
       right[j] = load<T>(panel + k * kPanelColumns<T> + j * kLanes<T>);
     }
     NTKIT_UNROLL for (int i = 0; i < kStripRows; ++i) {
-      const T left = strip[i * kStripStride<T> + k];
+      const T left = strip.data[i * strip.stride + k];
       NTKIT_UNROLL for (int j = 0; j < kPanelVectors; ++j) sums[i][j] += left * right[j];
     }
   }

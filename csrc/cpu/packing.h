@@ -75,11 +75,18 @@ void pack_panel_from(const Piece& piece, T* panel) {
   }
 }
 
-// The piece's first kStripRows rows.
+// The piece's first kStripRows rows: where they lie if the micro-kernel can read them there, else
+// copied to `buffer`.
 template <class T>
-void pack_strip(const Piece& piece, T* strip) {
-  if (piece.factor.scalar == Scalar::float32) return pack_strip_from<float>(piece, strip);
-  pack_strip_from<double>(piece, strip);
+NTKIT_INLINE Strip<T> strip_of(const Piece& piece, T* buffer) {
+  const Factor& factor = piece.factor;
+  const bool single = factor.scalar == Scalar::float32;
+  if (single == (sizeof(T) == 4) && piece.rows >= kStripRows && factor.column_stride == 1 &&
+      factor.rows.outputs == 1) {
+    return {row_start<T>(piece, 0), factor.rows.sample_stride};
+  }
+  single ? pack_strip_from<float>(piece, buffer) : pack_strip_from<double>(piece, buffer);
+  return {buffer, kStripStride<T>};
 }
 
 // The piece's first kPanelColumns rows.

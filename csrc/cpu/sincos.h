@@ -89,9 +89,9 @@ void wave_run(const Wave& wave, const T* bias, Index count, T* values, T* slopes
 }
 
 template <class T>
-void wave_rows(const Wave& wave, Index first, Index last) {
+void activate(const Wave& wave) {
   const T* bias = static_cast<const T*>(wave.bias);
-  for (Index i = first; i < last; ++i) {
+  for (Index i = 0; i < wave.rows; ++i) {
     for (Index j = 0; j < wave.width; j += kDepth) {
       const Index at = i * wave.width + j;
       wave_run(wave, bias ? bias + j : nullptr, lesser(kDepth, wave.width - j),

@@ -22,13 +22,14 @@ def assemble(
     with any strides. F and F' may have one output, which all then share.
     """
 
-def wave(
-    values: _Floats,
-    slopes: _Floats,
-    bias: _Floats | None,
-    s: float,
-    cosine: bool,
+def sweep(
+    x: _Floats,
+    layers: Sequence[tuple[_Floats, _Floats | None, float, bool, _Floats, _Floats | None]],
     isa: str,
     threads: int,
 ) -> None:
-    """Replace z in `values` by cos or sin of s (z + bias), and write its derivative to `slopes`."""
+    """Fill each layer's `values` (samples, units) and `backprops` (samples, outputs, units).
+
+    A layer is (weight, bias, s, cosine or else sine, values, backprops). The last is linear, and
+    has no backprops. All but the weights are contiguous.
+    """

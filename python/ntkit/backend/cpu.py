@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ntkit.backend.portable import Backend, Progress
 from ntkit.errors import NTKValueError
+from ntkit.factors.chain import Layer
 from ntkit.factors.terms import Term
 from ntkit.memory import allocate
 
@@ -59,12 +60,22 @@ class CpuBackend(Backend):
         _native.assemble([only], out.numpy()[:, None, :, None], False, self.isa, self._threads)
         return out
 
-    def activate(
-        self, z: Tensor, bias: Tensor | None, activation: str, s: float
-    ) -> tuple[Tensor, Tensor]:
-        if activation not in ("cos", "sin"):
-            return super().activate(z, bias, activation, s)
-        slopes = allocate(z.shape, z.dtype, z.device)
-        offsets = None if bias is None else bias.contiguous().numpy()
-        _native.wave(z.numpy(), slopes.numpy(), offsets, s, activation == "cos", self.isa, self._threads)
-        return z, slopes
+    def propagate(self, layers: Sequence[Layer], x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        if any(layer.activation not in ("cos", "sin", None) for layer in layers):
+            return super().propagate(layers, x)
+        samples, outputs, dtype, device = x.shape[0], layers[-1].fan_out, x.dtype, x.device
+        values = [allocate((samples, layer.fan_out), dtype, device) for layer in layers]
+        backprops = [allocate((samples, outputs, h.fan_out), dtype, device) for h in layers[:-1]]
+        arrays = [
+            (
+                layer.weight.numpy(),
+                None if layer.bias is None else layer.bias.contiguous().numpy(),
+                layer.frequency,
+                layer.activation == "cos",
+                f.numpy(),
+                None if g is None else g.numpy(),
+            )
+            for layer, f, g in zip(layers, values, (*backprops, None), strict=True)
+        ]
+        _native.sweep(x.numpy(), arrays, self.isa, self._threads)
+        return values, backprops

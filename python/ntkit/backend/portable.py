@@ -6,6 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from ntkit.factors.chain import Layer
 from ntkit.factors.isolation import ordinary_torch
 from ntkit.factors.terms import Term
 from ntkit.networks.activations import ACTIVATIONS
@@ -46,17 +47,32 @@ class Backend:
             if progress is not None:
                 progress(done / len(tiles))
 
+    def propagate(self, layers: Sequence[Layer], x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Each layer's values, (samples, units), and each hidden layer's backprops,
+        (samples, outputs, units). Weights are (units, in), detached, and of x's dtype."""
+        values, slopes = [], []
+        for layer in layers:
+            x = self.multiply(x, layer.weight)
+            if layer.bias is not None:
+                x += layer.bias
+            if layer.activation is not None:
+                activation, argument = ACTIVATIONS[layer.activation], x.mul_(layer.frequency)
+                x = activation.value(argument)
+                slopes.append(activation.slope(argument, x).mul_(layer.frequency).unsqueeze(1))
+            values.append(x)
+
+        backprops: list[Tensor] = []
+        for layer in reversed(layers[1:]):
+            if backprops:
+                pulled = self.multiply(backprops[-1].flatten(0, 1), layer.weight.T)
+                backprops.append(pulled.unflatten(0, backprops[-1].shape[:2]).mul_(slopes.pop()))
+            else:  # The last layer's own backprops are the identity.
+                backprops.append((slopes.pop() * layer.weight).contiguous())
+        return values, backprops[::-1]
+
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right.T`, in new, contiguous memory."""
         return left @ right.T
-
-    def activate(
-        self, z: Tensor, bias: Tensor | None, activation: str, s: float
-    ) -> tuple[Tensor, Tensor]:
-        """`activation(s (z + bias))` and its derivative in z. May overwrite z."""
-        argument = (z if bias is None else z.add_(bias)).mul_(s)
-        values = ACTIVATIONS[activation].value(argument)
-        return values, ACTIVATIONS[activation].slope(argument, values).mul_(s)
 
 
 def _blocks(length: int, size: int) -> list[slice]:

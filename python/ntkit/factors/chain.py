@@ -30,6 +30,14 @@ class Layer(NamedTuple):
     s: float | None = None
     activation: str | None = None
 
+    @property
+    def frequency(self) -> float:
+        return 1.0 if self.s is None else self.s
+
+
+# The last chain's signature: in a training loop it saves tracing twice.
+_LAST_SIGNATURE: list[tuple[object, ...]] = []
+
 
 def recognise_chain(model: nn.Module, modules: Iterable[nn.Module], own: Collection[int]) -> list[Layer] | None:
     """The layers, if the model is a chain in which each of the parameters with ids in `own` is
@@ -46,7 +54,11 @@ def recognise_chain(model: nn.Module, modules: Iterable[nn.Module], own: Collect
     if any(t._backward_hooks or not t.is_floating_point() for t in used):
         return None
     # Python's own random numbers, or a counter, would show as a difference.
-    return layers if _signature(_trace(model) or []) == _signature(layers) else None
+    signature = _signature(layers)
+    if signature != _LAST_SIGNATURE and signature != _signature(_trace(model) or []):
+        return None
+    _LAST_SIGNATURE[:] = signature
+    return layers
 
 
 def _is_observed(modules: Iterable[nn.Module]) -> bool:

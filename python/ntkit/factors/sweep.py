@@ -15,13 +15,9 @@ from ntkit.factors.parameters import Selection
 class Arithmetic(Protocol):
     """What the sweep needs of a backend."""
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left @ right.T`, in new, contiguous memory."""
-
-    def activate(
-        self, z: Tensor, bias: Tensor | None, activation: str, s: float
-    ) -> tuple[Tensor, Tensor]:
-        """`activation(s (z + bias))` and its derivative in z. May overwrite z."""
+    def propagate(self, layers: Sequence[Layer], x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Each layer's values, (samples, units), and each hidden layer's backprops,
+        (samples, outputs, units). Weights are (units, in), detached, and of x's dtype."""
 
 
 def numbers_per_sample(layers: Sequence[Layer]) -> int:
@@ -50,38 +46,30 @@ def sweep(
 ) -> tuple[list[tuple[Tensor, list[Use]]], Tensor]:
     """Each selected parameter with its use, and the output. x is kept, and sets the precision."""
 
-    def values(parameter: Tensor) -> Tensor:
+    def numbers(parameter: Tensor) -> Tensor:
         return parameter.detach() if parameter.dtype == x.dtype else parameter.detach().to(x.dtype)
 
-    weights = [values(layer.weight).T if layer.flipped else values(layer.weight) for layer in layers]
-    features, slopes = [x], []
-    for layer, weight in zip(layers, weights, strict=True):
-        z = arithmetic.multiply(features[-1], weight)
-        bias = None if layer.bias is None else values(layer.bias)
-        if layer.activation is None:
-            output = z if bias is None else z.add_(bias)
-        else:
-            s = 1.0 if layer.s is None else layer.s
-            activated, slope = arithmetic.activate(z, bias, layer.activation, s)
-            features.append(activated)
-            slopes.append(slope)
-
+    plain = [
+        Layer(
+            numbers(weight).T if flipped else numbers(weight),
+            False,
+            fan_in,
+            fan_out,
+            None if bias is None else numbers(bias),
+            s,
+            activation,
+        )
+        for weight, flipped, fan_in, fan_out, bias, s, activation in layers
+    ]
+    (*hidden, output), backprops = arithmetic.propagate(plain, x)
     samples, outputs = output.shape
-    backprops = torch.eye(outputs, dtype=x.dtype, device=x.device).expand(samples, -1, -1)
+    backprops.append(torch.eye(outputs, dtype=x.dtype, device=x.device).expand(samples, -1, -1))
+
     found: list[tuple[Tensor, list[Use]]] = []
-    for layer, weight in zip(reversed(layers), reversed(weights), strict=True):
-        if layer.bias is not None and selection.includes(layer.bias):
-            found.append((layer.bias, [Use(None, backprops)]))
-        inputs = features.pop()
+    for layer, f, g in zip(layers, (x, *hidden), backprops, strict=True):
         if selection.includes(layer.weight):
             transposed = layer.fan_in > 1 and (layer.flipped or layer.fan_out == 1)
-            found.append((layer.weight, [Use(inputs.unsqueeze(1), backprops, transposed)]))
-        if not slopes:
-            break
-        slope = slopes.pop().unsqueeze(1)
-        if layer.activation is None:  # The last layer, whose backprops are the identity.
-            backprops = slope.mul_(weight) if outputs == 1 else (slope * weight).contiguous()
-        else:
-            pulled = arithmetic.multiply(backprops.flatten(0, 1), weight.T)
-            backprops = pulled.view(samples, outputs, layer.fan_in).mul_(slope)
-    return found[::-1], output
+            found.append((layer.weight, [Use(f.unsqueeze(1), g, transposed)]))
+        if layer.bias is not None and selection.includes(layer.bias):
+            found.append((layer.bias, [Use(None, g)]))
+    return found, output

@@ -1,4 +1,4 @@
-// The CPU entry points: each plans its jobs and hands them to threads.
+// Plans the tiles of a product and hands them to threads.
 #pragma once
 
 #include <functional>
@@ -14,7 +14,5 @@ using Progress = std::function<void(double done)>;
 // Throws std::invalid_argument if the terms do not fit the result. Each entry is summed by one
 // thread in a fixed order, so `threads` changes no bit.
 void assemble(const Isa& isa, const Product& product, int threads, const Progress& progress);
-
-void wave(const Isa& isa, const Wave& layer, int threads, const Progress& progress);
 
 }  // namespace ntkit::cpu

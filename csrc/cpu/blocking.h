@@ -1,0 +1,41 @@
+// The sizes that work is cut to, and the scratch memory that each thread does it in.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "core/tiles.h"
+
+namespace ntkit::cpu {
+
+// Packing a tile's panels costs about as much as multiplying eight rows by them.
+constexpr Index kTileRows = 768;
+constexpr Index kRowMultiple = 24;  // Of every instruction set's strip.
+
+// A run of panels is then 192 KiB, which leaves room in a 512 KiB L2 cache. It is a multiple of
+// every instruction set's panel.
+constexpr Index widest_tile(Scalar scalar) { return scalar == Scalar::float32 ? 192 : 96; }
+
+// Waking a thread takes about as long as a million multiply-adds.
+constexpr int worthwhile_threads(double multiplies, int threads) {
+  const double worth = multiplies / 1e6;
+  return static_cast<int>(greater(worth < threads ? static_cast<Index>(worth) : threads, 1));
+}
+
+// Uninitialised, and aligned to a cache line for each worker.
+class Workspace {
+ public:
+  Workspace(Index bytes, int workers)
+      : lines_(divide_up(bytes, sizeof(Line))), memory_(new Line[lines_ * workers]) {}
+
+  void* of(int worker) const { return memory_.get() + worker * lines_; }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  Index lines_;
+  std::unique_ptr<Line[]> memory_;
+};
+
+}  // namespace ntkit::cpu
