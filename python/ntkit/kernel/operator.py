@@ -71,6 +71,10 @@ class Kernel:
         return self._dtype
 
     @property
+    def device(self) -> torch.device:
+        return self._factors.device
+
+    @property
     def coverage(self) -> dict[str, str]:
         """For each parameter's name: `fused`, `unused` (the output does not depend on it) or
         `frozen` (it does not require grad, or `params` leaves it out)."""
@@ -115,8 +119,8 @@ class Kernel:
     def rows(self, indices: int | slice | Sequence[int] | Array) -> Any:
         """`dense()[indices]`, at the cost of those rows alone."""
         size, (_, outputs) = self.shape[0], self._rows
-        chosen = _row_numbers(indices, size).to(self._factors.device)
-        result = destination(None, (chosen.numel(), size), self._dtype, self._factors.device)
+        chosen = _row_numbers(indices, size).to(self.device)
+        result = destination(None, (chosen.numel(), size), self._dtype, self.device)
         flat = chosen.flatten()
         terms = select_rows(self._terms(), flat // outputs, flat % outputs)
         self._backend.assemble(terms, result.unflatten(1, self._rows).unsqueeze(1), symmetric=False)
@@ -143,7 +147,7 @@ class Kernel:
     def __matmul__(self, v: Array) -> Any:
         """K v for a vector or a block of columns, with no entry of K formed: 4 N P operations
         a column, for P parameters. The result is of v's kind and the kernel's dtype."""
-        given, device = as_tensor(v, "Kernel", "v").detach(), self._factors.device
+        given, device = as_tensor(v, "Kernel", "v").detach(), self.device
         if given.ndim not in (1, 2) or len(given) != self.shape[0]:
             raise NTKValueError(
                 f"Kernel: v has shape {tuple(given.shape)}, and must be ({self.shape[0]},) or "
@@ -183,7 +187,7 @@ class Kernel:
         return terms if self._outputs == "matrix" else trace_outputs(terms, self._factors.outputs)
 
     def _diagonal(self) -> Tensor:
-        total = torch.zeros(self._rows, dtype=self._dtype, device=self._factors.device)
+        total = torch.zeros(self._rows, dtype=self._dtype, device=self.device)
         add_diagonal(self._terms(), total)
         return total.flatten()
 

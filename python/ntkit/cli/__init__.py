@@ -1,0 +1,48 @@
+"""The `ntkit` command. Nothing here imports torch until a subcommand runs."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ntkit import __version__
+from ntkit.cli import spectrum
+from ntkit.errors import NTKError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See '{self.prog} --help'.\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="ntkit", description="Neural tangent kernels of coordinate networks.")
+    parser.add_argument("--version", action="version", version=f"ntkit {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    spectrum.add_command(commands)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (NTKError, MemoryError) as error:
+        message = " ".join(str(error).splitlines()) or "out of memory."
+        for caller in ("ntk", "MLP", "grid", options.command):
+            message = message.removeprefix(f"{caller}: ")
+        print(f"ntkit {options.command}: {message}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def run() -> NoReturn:
+    """The installed command."""
+    # Python would hold Ctrl-C back until LAPACK returns, which can take minutes. No file is left
+    # half written, so the process can simply end.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if os.name == "posix":  # As in `ntkit spectrum | head -1`.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for stream in (sys.stdout, sys.stderr):  # An ASCII terminal has no λ.
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(main())

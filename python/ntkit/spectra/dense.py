@@ -1,0 +1,60 @@
+"""Whole spectra, from a dense eigendecomposition."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntkit.arrays import FLOATS, Array, as_tensor, dtype_name, like, require_finite
+from ntkit.errors import NTKValueError
+from ntkit.kernel.operator import Kernel
+from ntkit.memory import require_memory
+
+_BAND = 1024  # Rows compared at a time, so that the symmetry check needs no second matrix.
+
+
+def eigenvalues(kernel: Kernel | Array) -> Any:
+    """All eigenvalues of a `Kernel` or a symmetric matrix, ascending, in its own precision.
+
+    Values below the rounding floor, a small multiple of ε λ_max, are noise and may be negative.
+    In float32 that is usually the whole bottom of the spectrum: use `dtype=torch.float64`.
+
+    >>> eigenvalues(torch.tensor([[2.0, 1.0], [1.0, 2.0]])).tolist()
+    [1.0, 3.0]
+    """
+    if isinstance(kernel, Kernel):
+        require_solver_memory("eigenvalues", kernel.shape[0], 2, kernel.dtype, kernel.device)
+        dense = kernel.dense()
+        return like(torch.linalg.eigvalsh(torch.as_tensor(dense)), dense)
+    matrix = as_tensor(kernel, "eigenvalues", "the matrix").detach()
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise NTKValueError(f"eigenvalues: the matrix must be square, not {tuple(matrix.shape)}.")
+    dtype = matrix.dtype if matrix.dtype in FLOATS else torch.float64
+    copies = 1 if dtype == matrix.dtype else 2
+    require_solver_memory("eigenvalues", len(matrix), copies, dtype, matrix.device)
+    matrix = matrix.to(dtype)
+    require_finite(matrix, "eigenvalues", "the matrix")
+    _require_symmetric(matrix)
+    return like(torch.linalg.eigvalsh(matrix), kernel)
+
+
+def require_solver_memory(
+    caller: str, rows: int, matrices: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    what = f"{caller}: the spectrum of a {rows:,} × {rows:,} {dtype_name(dtype)} kernel"
+    require_memory(matrices * rows * rows * dtype.itemsize, device, what, "Use fewer points.")
+
+
+def _require_symmetric(matrix: Tensor) -> None:
+    """LAPACK reads one triangle, and would silently answer for a different matrix."""
+    if len(matrix) == 0:
+        return
+    allowed = 1024 * torch.finfo(matrix.dtype).eps * max(float(matrix.max()), -float(matrix.min()))
+    for start in range(0, len(matrix), _BAND):
+        gaps = (matrix[start : start + _BAND] - matrix[:, start : start + _BAND].T).abs_()
+        if gaps.max() > allowed:
+            i, j = divmod(int(gaps.argmax()) + start * len(matrix), len(matrix))
+            raise NTKValueError(
+                f"eigenvalues: the matrix is not symmetric: [{i}, {j}] is {matrix[i, j]:.9g} and "
+                f"[{j}, {i}] is {matrix[j, i]:.9g}."
+            )

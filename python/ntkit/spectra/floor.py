@@ -1,0 +1,55 @@
+"""What rounding leaves of the smallest eigenvalue. docs/precision.md gives the reasoning."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float  # NaN unless resolved.
+    lower: float
+    upper: float
+    resolved: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How far rounding can have moved a kernel's eigenvalues."""
+
+    in_sums: float  # The sums and the solver move λ by at most this.
+    in_factors: float  # ‖ΔJ‖: the factors move √λ by at most this.
+
+    @staticmethod
+    def of(rows: int, largest: float, trace: float, eps: float, in_factors: float) -> "Rounding":
+        return Rounding(eps * ((math.sqrt(rows) + 8) * largest + trace), in_factors)
+
+    @property
+    def floor(self) -> float:
+        """The least computed eigenvalue whose true value is at least half as large."""
+        # The root of sqrt(λ - in_sums) - in_factors = sqrt(λ / 2).
+        a, b = self.in_sums, self.in_factors
+        return 2 * (b + math.sqrt(2 * b * b + a)) ** 2
+
+    def bounds(self, computed: float) -> tuple[float, float]:
+        low = math.sqrt(max(computed - self.in_sums, 0)) - self.in_factors
+        high = math.sqrt(max(computed, 0) + self.in_sums) + self.in_factors
+        return max(low, 0) ** 2, high**2
+
+
+def smallest_eigenvalue(computed: float, rounding: Rounding, rows: int, parameters: int) -> Estimate:
+    if rows > parameters:
+        reason = f"there are more points ({rows:,}) than parameters ({parameters:,})"
+        return Estimate(0.0, 0.0, 0.0, True, reason)
+    lower, upper = rounding.bounds(computed)
+    if computed > rounding.floor:
+        return Estimate(computed, lower, upper, True, "")
+    return Estimate(math.nan, lower, upper, False, "below the rounding floor")
+
+
+def condition_number(largest: float, smallest: Estimate) -> Estimate:
+    def ratio(below: float) -> float:
+        return largest / below if below else math.inf
+
+    value, lower, upper = ratio(smallest.value), ratio(smallest.upper), ratio(smallest.lower)
+    return Estimate(value, lower, upper, smallest.resolved, smallest.reason)
