@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import rivals
 import torch
 
 import ntkit
+import rivals
 
 
 def median_seconds(

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import rivals
 import torch
-from harness import median_seconds, peak_bytes
 
 import ntkit
+import rivals
+from harness import median_seconds, peak_bytes
 
 DEPTH = sum(fan_in + fan_out for fan_in, fan_out in pairwise(rivals.WIDTHS))
 PARAMETERS = sum((fan_in + 1) * fan_out for fan_in, fan_out in pairwise(rivals.WIDTHS))

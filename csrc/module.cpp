@@ -10,8 +10,8 @@
 #include <tuple>
 #include <vector>
 
-#include "cpu/dispatch.h"
 #include "cpu/assemble.h"
+#include "cpu/dispatch.h"
 #include "cpu/sweep.h"
 
 namespace py = pybind11;
@@ -139,5 +139,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("isas", &ntkit::isas);
   module.def("assemble", &ntkit::assemble, py::arg("terms"), py::arg("out"), py::arg("symmetric"),
              py::arg("isa"), py::arg("threads"), py::arg("progress") = py::none());
-  module.def("sweep", &ntkit::sweep, py::arg("x"), py::arg("layers"), py::arg("isa"), py::arg("threads"));
+  module.def("sweep", &ntkit::sweep, py::arg("x"), py::arg("layers"), py::arg("isa"),
+             py::arg("threads"));
 }

@@ -27,8 +27,9 @@ void validate_side(const Factor& features, const Factor& backprops, const Rows& 
 
 void validate(const Product& product) {
   const Rows &rows = product.result.rows, &columns = product.result.columns;
-  require(!product.symmetric || (rows.samples == columns.samples && rows.outputs == columns.outputs),
-          "a symmetric result must be square");
+  require(
+      !product.symmetric || (rows.samples == columns.samples && rows.outputs == columns.outputs),
+      "a symmetric result must be square");
   for (Index t = 0; t < product.term_count; ++t) {
     const Gram &features = product.terms[t].features, &backprops = product.terms[t].backprops;
     require(features.left.width == features.right.width &&
@@ -76,7 +77,8 @@ void assemble(const Isa& isa, const Product& product, int threads, const Progres
   threads = static_cast<int>(lesser(threads, tile_count(grid)));
 
   const bool shared = result.rows.outputs > 1 || result.columns.outputs > 1;
-  const Workspace scratch(kernels.scratch_bytes(grid.tile_rows, grid.tile_columns, shared), threads);
+  const Workspace scratch(kernels.scratch_bytes(grid.tile_rows, grid.tile_columns, shared),
+                          threads);
 
   std::atomic<Index> done{0};
   const auto run = [&](Index job, int worker, const Interrupt& interrupt) {

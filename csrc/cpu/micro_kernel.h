@@ -16,7 +16,8 @@ constexpr int kPanelVectors = NTKIT_TILE_VECTORS;
 template <class T>
 constexpr int kPanelColumns = kPanelVectors * kLanes<T>;
 
-// Of a packed strip: one cache line more than a power of two, so that the rows fall into different cache sets.
+// Of a packed strip: one cache line more than a power of two, so that the rows fall into different
+// cache sets.
 template <class T>
 constexpr Index kStripStride = kDepth + 64 / sizeof(T);
 

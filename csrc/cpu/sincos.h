@@ -18,7 +18,8 @@ using Bits = Vector<std::uint64_t, kAngles>;
 
 // pi/2 as a sum. The first three parts have 33 bits, so their products with a count of quarter
 // turns below 2^20 are exact, with or without a fused multiply-add.
-constexpr double kQuarterTurn[] = {0x1.921fb544p+0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69, 0x1.b839a252049c1p-104};
+constexpr double kQuarterTurn[] = {0x1.921fb544p+0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69,
+                                   0x1.b839a252049c1p-104};
 constexpr double kLargestReduced = 1.6e6;  // Under 2^20 quarter turns; the C library does the rest.
 
 constexpr double inverse_factorial(int n) {

@@ -11,8 +11,11 @@ constexpr Index kSlopesPerBlock = 1 << 20;
 Index units(const ChainLayer& layer) { return layer.weight.rows.samples; }
 
 Factor transposed(const Factor& matrix) {
-  return {matrix.data, matrix.scalar, {matrix.width, 1, matrix.column_stride, 0},
-          matrix.rows.samples, matrix.rows.sample_stride};
+  return {matrix.data,
+          matrix.scalar,
+          {matrix.width, 1, matrix.column_stride, 0},
+          matrix.rows.samples,
+          matrix.rows.sample_stride};
 }
 
 // Samples [first, first + count) of the chain.
@@ -74,7 +77,8 @@ struct Block {
         if (next) {
           for (Index j = 0; j < width; ++j) to[j] *= slope[j];
         } else {
-          const T* from = static_cast<const T*>(weight.data) + row % outputs * weight.rows.sample_stride;
+          const T* from =
+              static_cast<const T*>(weight.data) + row % outputs * weight.rows.sample_stride;
           for (Index j = 0; j < width; ++j) to[j] = from[j * weight.column_stride] * slope[j];
         }
       }
@@ -92,7 +96,8 @@ void sweep_as(const Kernels& kernels, const Chain& chain, int threads, const Pol
     all_units += units(layer);
     multiplies += static_cast<double>(units(layer) * layer.weight.width);
   }
-  threads = worthwhile_threads(multiplies * static_cast<double>(chain.samples * (1 + outputs)), threads);
+  threads =
+      worthwhile_threads(multiplies * static_cast<double>(chain.samples * (1 + outputs)), threads);
   const Index longest = lesser(kTileRows, divide_up(kSlopesPerBlock, all_units));
   const Index even = round_up(divide_up(chain.samples, longest), threads);
   const Index length = round_up(divide_up(chain.samples, even), 6);
@@ -100,7 +105,8 @@ void sweep_as(const Kernels& kernels, const Chain& chain, int threads, const Pol
   threads = static_cast<int>(lesser(threads, blocks));
 
   const Index tile_rows = lesser(kTileRows, length * outputs);
-  const Workspace scratch(kernels.scratch_bytes(tile_rows, widest_tile(chain.scalar), false), threads);
+  const Workspace scratch(kernels.scratch_bytes(tile_rows, widest_tile(chain.scalar), false),
+                          threads);
   const Workspace slopes(length * all_units * sizeof(T), threads);
   const auto run = [&](Index job, int worker, const Interrupt& interrupt) {
     const Index first = job * length, count = lesser(length, chain.samples - first);

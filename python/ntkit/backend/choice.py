@@ -44,7 +44,9 @@ def backends() -> dict[str, BackendStatus]:
     return {
         "cpu": native,
         "cuda": BackendStatus(False, False, False, _NO_CUDA),
-        "torch": BackendStatus(True, True, needed, "portable tiles, for devices with no native kernel"),
+        "torch": BackendStatus(
+            True, True, needed, "portable tiles, for devices with no native kernel"
+        ),
     }
 
 

@@ -21,7 +21,9 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     add("image", nargs="?", type=Path, metavar="IMAGE", help="default: a built-in photograph")
     add("--size", type=_positive, default=64, help="pixels on each side (default: 64)")
-    add("--widths", type=_widths, default="256,256,256", help="hidden layers (default: %(default)s)")
+    add(
+        "--widths", type=_widths, default="256,256,256", help="hidden layers (default: %(default)s)"
+    )
     add("--activation", default="cos", help="cos (default), sin, relu, tanh, gaussian or sinc")
     add("--s", type=float, help="frequency (default: 30 for cos and sin, else 1)")
     add("--init", default="siren", help="siren (default), he, lecun or unit")

@@ -39,7 +39,9 @@ class Layer(NamedTuple):
 _LAST_SIGNATURE: list[tuple[object, ...]] = []
 
 
-def recognise_chain(model: nn.Module, modules: Iterable[nn.Module], own: Collection[int]) -> list[Layer] | None:
+def recognise_chain(
+    model: nn.Module, modules: Iterable[nn.Module], own: Collection[int]
+) -> list[Layer] | None:
     """The layers, if the model is a chain in which each of the parameters with ids in `own` is
     used at most once. This runs the model's code, whose side effects are the caller's to undo."""
     if _is_observed(modules):

@@ -68,10 +68,13 @@ def _require_small_rows(factors: Factors, limit: float, dtype: torch.dtype) -> N
 
     total = torch.zeros(factors.samples, dtype=torch.float64, device="cpu")
     for entry in factors.parameters:
-        total += sum(
-            norms(use.backprops) * (1 if use.features is None else norms(use.features))
-            for use in entry.uses
-        ) ** 2
+        total += (
+            sum(
+                norms(use.backprops) * (1 if use.features is None else norms(use.features))
+                for use in entry.uses
+            )
+            ** 2
+        )
         if len(rows := (total >= limit).nonzero()):
             raise NTKValueError(
                 f"ntk: the kernel overflows {dtype_name(dtype)} at layer '{entry.layer}', in row "

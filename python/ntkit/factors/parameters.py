@@ -74,7 +74,9 @@ class Selection:
         items = params.items() if isinstance(params, Mapping) else enumerate(params)
         for key, tensor in items:
             if not isinstance(tensor, Tensor):
-                raise NTKTypeError(f"ntk: params[{key!r}] is {type(tensor).__name__}, not a tensor.")
+                raise NTKTypeError(
+                    f"ntk: params[{key!r}] is {type(tensor).__name__}, not a tensor."
+                )
             if not tensor.requires_grad or not tensor.is_leaf:
                 raise NTKValueError(
                     f"ntk: params[{key!r}] is not trainable: it must be a leaf tensor that the "

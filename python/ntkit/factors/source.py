@@ -30,7 +30,9 @@ class Source:
         factor_dtype: torch.dtype | None,
     ) -> None:
         if not callable(model) or isinstance(model, type):
-            raise NTKTypeError(f"ntk: model must be a module or a function, not {_describe(model)}.")
+            raise NTKTypeError(
+                f"ntk: model must be a module or a function, not {_describe(model)}."
+            )
         self._model = model
         self._chain = None
         with MODEL_LOCK:  # Another thread may have swapped the model's tensors.
@@ -42,7 +44,9 @@ class Source:
                 assert isinstance(model, nn.Module)
                 device = next(iter(own.values())).device
                 with ordinary_torch(device), Borrowed(model, None, device) as borrowed:
-                    self._chain = recognise_chain(model, borrowed.modules, set(map(id, own.values())))
+                    self._chain = recognise_chain(
+                        model, borrowed.modules, set(map(id, own.values()))
+                    )
 
         # The precision of the sums, and the one that the model is evaluated at.
         self.dtype = working_dtype(own.values()) if dtype is None else as_dtype(dtype, "ntk")

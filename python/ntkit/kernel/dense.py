@@ -20,7 +20,12 @@ def dense_shape(outputs: str, left: tuple[int, int], right: tuple[int, int]) -> 
         raise NTKValueError(
             f"ntk: outputs='{outputs}' pairs outputs one to one, and the two sides have {a} and {b}."
         )
-    shapes = {"matrix": (n * a, m * b), "trace": (n, m), "diagonal": (n, m, a), "full": (n, m, a, b)}
+    shapes = {
+        "matrix": (n * a, m * b),
+        "trace": (n, m),
+        "diagonal": (n, m, a),
+        "full": (n, m, a, b),
+    }
     return shapes[outputs]
 
 
@@ -49,7 +54,9 @@ def assemble(
         else:
             for a in range(left.outputs):
                 part = _part_of(report, a, left.outputs)
-                backend.assemble(select_output(terms, a), result[:, None, :, a, None], symmetric, part)
+                backend.assemble(
+                    select_output(terms, a), result[:, None, :, a, None], symmetric, part
+                )
     return result
 
 

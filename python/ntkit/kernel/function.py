@@ -72,8 +72,12 @@ def ntk(
     chosen = choose_backend(backend, first.device)
     if out is None:
         # Refuse what cannot fit before the model runs, taking the least for what is not known yet.
-        rows, columns = ((len(without_leading_one(x)), source.outputs or 1) for x in (first, second))
-        require_room(dense_shape(outputs, rows, columns), source.dtype or torch.float32, first.device)
+        rows, columns = (
+            (len(without_leading_one(x)), source.outputs or 1) for x in (first, second)
+        )
+        require_room(
+            dense_shape(outputs, rows, columns), source.dtype or torch.float32, first.device
+        )
 
     left = source.factors(first, name, chosen)
     right = left if symmetric else source.factors(second, "x2", chosen)

@@ -20,7 +20,9 @@ def reporting(option: ProgressOption) -> Iterator[Progress]:
         yield option
         option(1.0)
     elif option is not None and not isinstance(option, bool):
-        raise NTKTypeError(f"ntk: progress must be True, False, None or a function, not {option!r}.")
+        raise NTKTypeError(
+            f"ntk: progress must be True, False, None or a function, not {option!r}."
+        )
     elif option or (option is None and sys.stderr is not None and sys.stderr.isatty()):
         bar = _Bar(delay=0 if option else _QUIET_SECONDS)
         try:

@@ -19,7 +19,9 @@ def grid(*sizes: int, dtype: torch.dtype | None = None) -> torch.Tensor:
     [[-1.0, -1.0], [-1.0, 0.0], [-1.0, 1.0], [1.0, -1.0], [1.0, 0.0], [1.0, 1.0]]
     """
     if not sizes or not all(isinstance(size, numbers.Integral) for size in sizes):
-        raise NTKTypeError(f"grid: give one integer for each axis, as in grid(64, 64), not {sizes}.")
+        raise NTKTypeError(
+            f"grid: give one integer for each axis, as in grid(64, 64), not {sizes}."
+        )
     if min(sizes) < 0:
         raise NTKValueError(f"grid: sizes cannot be negative, and these are {sizes}.")
     dtype = torch.get_default_dtype() if dtype is None else dtype

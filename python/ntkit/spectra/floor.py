@@ -37,7 +37,9 @@ class Rounding:
         return max(low, 0) ** 2, high**2
 
 
-def smallest_eigenvalue(computed: float, rounding: Rounding, rows: int, parameters: int) -> Estimate:
+def smallest_eigenvalue(
+    computed: float, rounding: Rounding, rows: int, parameters: int
+) -> Estimate:
     if rows > parameters:
         reason = f"there are more points ({rows:,}) than parameters ({parameters:,})"
         return Estimate(0.0, 0.0, 0.0, True, reason)

@@ -42,7 +42,12 @@ def require_room(size: int, dtype: torch.dtype) -> None:
 
 
 def compared_networks(
-    widths: Sequence[int], activation: str, s: float | None, init: str, seed: int, dtype: torch.dtype
+    widths: Sequence[int],
+    activation: str,
+    s: float | None,
+    init: str,
+    seed: int,
+    dtype: torch.dtype,
 ) -> list[MLP]:
     """The network and then, unless it is one, a ReLU network that is otherwise made alike."""
     networks = [MLP([2, *widths, 1], activation, s, init, seed=seed, dtype=dtype)]
@@ -92,7 +97,9 @@ def image_spectrum(
     )
 
 
-def _energy(picture: NDArray[np.float64], vectors: NDArray[np.floating]) -> NDArray[np.float64] | None:
+def _energy(
+    picture: NDArray[np.float64], vectors: NDArray[np.floating]
+) -> NDArray[np.float64] | None:
     # Pictures are resized in float32, which leaves ripples of that size on a flat one.
     if np.ptp(picture) <= 4 * np.finfo(np.float32).eps * np.abs(picture).max():
         return None

@@ -48,7 +48,9 @@ def output_backprops(run: Run, dtype: torch.dtype) -> list[Tensor]:
     stacked: dict[object, Tensor] = {}
     backprops = []
     for parts in zip(*passes, strict=True):
-        memory = tuple((p.data_ptr(), p.shape, p.stride() if p.shape[1] > 1 else p.stride(0)) for p in parts)
+        memory = tuple(
+            (p.data_ptr(), p.shape, p.stride() if p.shape[1] > 1 else p.stride(0)) for p in parts
+        )
         if memory not in stacked:
             whole = parts[0].unsqueeze(1) if len(parts) == 1 else torch.stack(parts, dim=1)
             stacked[memory] = whole.to(dtype).resolve_neg().contiguous()

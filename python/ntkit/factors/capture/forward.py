@@ -136,7 +136,9 @@ def _require_precision(run: Run, dtype: torch.dtype) -> None:
 
 def _wrong_precision(dtype: torch.dtype, cause: str) -> NTKTypeError:
     wanted, method, other = (
-        ("float64", "double", "float32") if dtype == torch.float64 else ("float32", "float", "float64")
+        ("float64", "double", "float32")
+        if dtype == torch.float64
+        else ("float32", "float", "float64")
     )
     return NTKTypeError(
         f"ntk: the model cannot be evaluated in {wanted}, because {cause}. Either convert it "

@@ -97,7 +97,7 @@ def read_graph(output: Tensor, samples: int, selected: Callable[[Tensor], bool])
 
 @functools.lru_cache(maxsize=1024)
 def _kind(node_type: type) -> str:
-    """"Mul" for torch's MulBackward0. A user's own Function keeps its whole name, so that one
+    """ "Mul" for torch's MulBackward0. A user's own Function keeps its whole name, so that one
     called Mul is never taken for torch's."""
     if issubclass(node_type, torch.autograd.function.BackwardCFunction):
         return node_type.__name__

@@ -117,7 +117,9 @@ def _culprit(runner: Runner, x: Tensor, changed: Tensor, kept: Tensor) -> tuple[
         runner.output(changed)
 
     model = runner.model
-    names = {id(m): name for name, m in model.named_modules()} if isinstance(model, nn.Module) else {}
+    names = (
+        {id(m): name for name, m in model.named_modules()} if isinstance(model, nn.Module) else {}
+    )
     for (module, given, returned), again in zip(calls[:half], calls[half:], strict=False):
         if again[0] is module and _same(given, again[1]) and not _same(returned, again[2]):
             return _describe(module, names.get(id(module)))

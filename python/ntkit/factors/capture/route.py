@@ -81,7 +81,10 @@ def _layouts(run: Run) -> tuple[list[Layout], list[tuple[Tensor, str]]]:
         if faults:
             return [], faults
     return layouts, [
-        (site.leaf, f"is applied to {outer * inner:,} rows of each sample (the most is {_MOST_USES})")
+        (
+            site.leaf,
+            f"is applied to {outer * inner:,} rows of each sample (the most is {_MOST_USES})",
+        )
         for site, (outer, _, inner) in zip(graph.sites, layouts, strict=True)
         if site.features is not None and outer * inner > _MOST_USES
     ]

@@ -102,4 +102,6 @@ def _reproduces(run: Run, leaf: Tensor, backprops: list[Tensor], gradient: Tenso
             error -= (features.T @ rows if site.transposed else rows.T @ features).flatten()
             size += float((features.norm(dim=1) * rows.norm(dim=1)).norm())
     limits = torch.finfo(error.dtype)
-    return not float(error.norm()) > math.sqrt(limits.eps) * size + math.sqrt(limits.tiny / limits.eps)
+    return not float(error.norm()) > math.sqrt(limits.eps) * size + math.sqrt(
+        limits.tiny / limits.eps
+    )

@@ -44,7 +44,9 @@ class Site(NamedTuple):
         return gradient.movedim(self.axis, -1).unsqueeze(0).flatten(0, -2)
 
 
-def read_site(view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...]) -> Site | None:
+def read_site(
+    view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...]
+) -> Site | None:
     """None if the parameter's gradient has no factored form here."""
     if kind == "Addmm" and operand == 0:
         return _broadcast_site(view, node, shape, node._saved_beta)
@@ -94,4 +96,6 @@ def _product_site(
     scale = view.scale * (node._saved_alpha if kind == "Addmm" else 1)
     matrix = len(long_axes(view.shape)) == 2
     transposed = on_right != view.flipped if matrix else features.shape[1] > 1
-    return Site(node, view.leaf, shape, axis, features if scale == 1 else features * scale, transposed)
+    return Site(
+        node, view.leaf, shape, axis, features if scale == 1 else features * scale, transposed
+    )

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import ntkit
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    # The fixtures below only set the environment, which every example can share.
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+ISAS = ntkit.backends()["cpu"].isas
+assert "baseline" in ISAS, ntkit.backends()["cpu"].reason
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=ISAS)
+def isa(request, monkeypatch):
+    """Each instruction set that this machine can run."""
+    monkeypatch.setenv("NTKIT_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(params=[*ISAS, "torch"])
+def backend(request, monkeypatch):
+    """The `backend` argument, once for each instruction set and once for the portable one."""
+    if request.param == "torch":
+        return "torch"
+    monkeypatch.setenv("NTKIT_ISA", request.param)
+    return "cpu"
+
+
+@pytest.fixture(params=["sweep", "capture"])
+def route(request):
+    """Wraps an MLP so that it takes each route to factors: a function is never swept."""
+    return (lambda net: net) if request.param == "sweep" else (lambda net: lambda x: net(x))
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,203 @@
+"""Both routes to factors, against row-by-row autograd."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
+
+import ntkit
+import oracle
+import zoo
+from ntkit.factors import source
+from ntkit.factors.capture import route as capture_route
+from ntkit.factors.terms import pair_terms
+from oracle import assert_close, points
+
+MODELS = {**zoo.CHAINS, **zoo.OTHERS}
+
+
+def forbid(monkeypatch, module, name):
+    monkeypatch.setattr(module, name, lambda *_: pytest.fail(f"{name} was called"))
+
+
+# 3 and 5 are also the models' widths, where an axis could be mistaken for the samples'.
+@pytest.mark.parametrize("n", [1, 2, 3, 5, 70])
+@pytest.mark.parametrize("name", MODELS)
+def test_models_match_autograd(name, n, route):
+    model, x = MODELS[name](), points(n, 3)
+    assert_close(ntkit.ntk(route(model), x, outputs="full"), oracle.full_kernel(model, x))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_numerical_check_agrees_wherever_the_graph_is_taken_as_proof(name, monkeypatch):
+    model, x = MODELS[name](), points(5, 3)
+    expected = ntkit.ntk(lambda x: model(x), x)
+    layouts = capture_route._layouts
+
+    def always_checked(run):
+        run.graph.row_wise = False
+        return layouts(run)
+
+    monkeypatch.setattr(capture_route, "_layouts", always_checked)
+    assert torch.equal(ntkit.ntk(lambda x: model(x), x), expected)
+
+
+@pytest.mark.parametrize("name", [*zoo.CHAINS, "cos", "sin", "relu", "tanh", "gaussian", "sinc"])
+def test_chains_are_swept(name, monkeypatch):
+    forbid(monkeypatch, source, "capture")
+    model = zoo.CHAINS[name]() if name in zoo.CHAINS else ntkit.MLP([3, 4, 1], name)
+    assert ntkit.ntk(model, points(2, 3)).abs().sum() > 0
+
+
+@pytest.mark.parametrize("name", ["sine", "library siren", "nerf"])
+def test_a_bias_costs_no_term_of_its_own(name):
+    model = MODELS[name]()
+    factors = ntkit.Kernel(lambda x: model(x), points(4, 3))._factors
+    assert {term.offset for term in pair_terms(factors, factors)} == {1}
+
+
+class Doubled(ntkit.MLP):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+CHANGES = {
+    "subclass": lambda net: setattr(net, "__class__", Doubled),
+    "forward": lambda net: setattr(net, "forward", lambda x: net.layers[0](x).sin()),
+    "hook": lambda net: net.layers[1].register_forward_hook(lambda m, x, z: z + x[0]),
+    "pre-hook": lambda net: net.register_forward_pre_hook(lambda m, x: x[0] * 3),
+    "backward hook": lambda net: net.layers[1].register_full_backward_hook(
+        lambda m, g, _: (2 * g[0],)
+    ),
+    "tied weight": lambda net: setattr(net.layers[2], "weight", net.layers[1].weight),
+    "shared layer": lambda net: net.layers.insert(1, net.layers[1]),
+    "new s": lambda net: setattr(net, "s", 0.5),
+    "learnable s": lambda net: setattr(net, "s", nn.Parameter(torch.tensor(2.0).double())),
+    "new activation": lambda net: setattr(net, "activation", "tanh"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_modified_mlp_is_taken_as_it_is(change):
+    net, x = ntkit.MLP([2, 4, 4, 4, 1], s=2, dtype=torch.float64), points(6, 2)
+    before = ntkit.ntk(net, x)
+    CHANGES[change](net)
+    after = ntkit.ntk(net, x)
+    assert_close(after, oracle.kernel(net, x))
+    assert not torch.equal(after, before)
+
+
+def test_hooks_only_ever_see_real_data():
+    net, seen = ntkit.MLP([2, 4, 1]), []
+    net.layers[0].register_forward_hook(lambda m, x, z: seen.append((type(z), z.shape)))
+    ntkit.ntk(net, points(6, 2))
+    assert set(seen) == {(torch.Tensor, (6, 4))}
+
+
+def test_a_very_deep_graph():
+    w = nn.Parameter(torch.ones(1, 1))
+
+    def deep(x):
+        y = x @ w
+        for _ in range(3000):
+            y = y + 1
+        return y
+
+    assert ntkit.ntk(deep, torch.tensor([[1.0], [2.0]])).tolist() == [[1, 2], [2, 4]]
+
+
+def test_params_selects_a_subset(route):
+    net, x = zoo.CHAINS["sine"](), points(5, 3)
+    chosen = [net.a.bias, net.b.weight]
+    expected = oracle.kernel(net, x, parameters=chosen)
+    for params in (chosen, iter(chosen), {"p": chosen[0], "q": chosen[1]}, chosen * 2):
+        assert_close(ntkit.ntk(route(net), x, x.clone(), params=params), expected)
+
+
+def test_a_plain_trainable_tensor_is_left_out_with_a_warning():
+    layer, x, w = nn.Linear(3, 2).double(), points(5, 3), points(2, 2).requires_grad_()
+
+    def model(x):
+        return layer(x) @ w
+
+    own = list(layer.parameters())
+    with pytest.warns(UserWarning, match=r"shapes \(2, 2\).*params=") as caught:
+        assert_close(ntkit.ntk(model, x), oracle.kernel(model, x, parameters=own))
+    assert caught[0].filename == __file__
+    assert_close(
+        ntkit.ntk(model, x, params=[*own, w]), oracle.kernel(model, x, parameters=[*own, w])
+    )
+
+
+def test_a_function_may_close_over_data_with_a_row_per_sample():
+    net, x, weights = zoo.CHAINS["sine"](), points(9, 3), points(9, 1)
+    expected = oracle.kernel(lambda x: net(x) * weights, x, parameters=list(net.parameters()))
+    assert_close(ntkit.ntk(lambda x: net(x) * weights, x), expected)
+
+
+def test_integer_inputs_can_be_indices():
+    net = nn.Sequential(nn.Embedding(9, 3).requires_grad_(False), nn.Linear(3, 2)).double()
+    x = torch.tensor([8, 0, 3, 3])
+    assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+
+
+def _with_gradient_hook():
+    net = zoo.CHAINS["sine"]()
+    net.b.weight.register_hook(lambda gradient: gradient * 0.99)
+    return net
+
+
+def _faint(m, x):  # The second path weighs far too little to show in the kernel as a whole.
+    return m.b(m.a(x).sin()) + 1e-9 * m.a.weight.square().sum()
+
+
+UNCOVERED = {
+    "'n.weight' is used by NativeLayerNorm": lambda: zoo.two_layers(
+        lambda m, x: m.b(m.n(m.a(x))), n=nn.LayerNorm(5)
+    ),
+    "'parametrizations.weight.original0'": lambda: parametrizations.weight_norm(nn.Linear(3, 2)),
+    "'s' is used by ExpBackward0": lambda: zoo.two_layers(lambda m, x: m.a(x) * m.s.exp(), s=()),
+    "'a.weight' is used by PowBackward0": lambda: zoo.two_layers(_faint),
+    "'w' is used by SliceBackward0": lambda: zoo.Net(lambda m, x: x @ m.w[1:], w=(4, 2)),
+    "'w' is used by MulBackward0": lambda: zoo.Net(lambda m, x: x * m.w, w=(6, 3)),
+    "'g' is used by MulBackward0 on rows": lambda: zoo.Net(lambda m, x: x * m.g, g=(6, 1)),
+    "'w' is used by ReverseBackward": lambda: zoo.Net(
+        lambda m, x: x @ zoo.Reverse.apply(m.w), w=(3, 2)
+    ),
+    "'v' is used by MmBackward0 on rows that do not follow": lambda: zoo.Net(
+        lambda m, x: x @ (m.v @ m.w), v=(3, 6), w=(6, 6)
+    ),
+    "'a.weight' is used by AddmmBackward0 on rows that do not follow": lambda: zoo.two_layers(
+        lambda m, x: m.a(x.flip(0)).flip(0)
+    ),
+    "'w' takes part in complex": lambda: zoo.Net(
+        lambda m, x: (x.cdouble() @ m.w).real, w=nn.Parameter(torch.ones(3, 1, dtype=torch.cdouble))
+    ),
+    "'b.weight' gets a gradient that differs": _with_gradient_hook,
+    "'w' is itself the output": lambda: zoo.Net(lambda m, x: m.w, w=(6, 1)),
+    "'a.weight' is applied to 300 rows of each sample": lambda: zoo.two_layers(
+        lambda m, x: m.a(x[:, None].repeat(1, 300, 1)).sum(1)
+    ),
+}
+
+
+@pytest.mark.parametrize("message", UNCOVERED)
+def test_a_parameter_that_cannot_be_covered_is_named(message):
+    with pytest.raises(ntkit.NTKError, match=message):
+        ntkit.ntk(UNCOVERED[message](), points(6, 3))
+
+
+def test_two_rows_swapped_among_thousands_are_noticed():
+    order = torch.arange(5000)
+    order[[3, 4099]] = order[[4099, 3]]  # Equal in their first two base-64 digits.
+    net = zoo.two_layers(lambda m, x: m.a(x[order])[order])
+    with pytest.raises(ntkit.NTKError, match="do not follow the samples"):
+        ntkit.Kernel(net, points(5000, 3))
+
+
+def test_reentrant_checkpointing_is_refused():
+    net = zoo.two_layers(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True))
+    with pytest.raises(ntkit.NTKError, match="use_reentrant=False"):
+        ntkit.ntk(net, points(4, 3))
+    assert net.b.weight.grad is None

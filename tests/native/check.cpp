@@ -1,0 +1,159 @@
+// Checks every usable instruction set against plain loops, with no Python, so that it can run
+// under an emulator or a sanitizer. Prints "<name> ok" for each, and exits with 1 on a mismatch.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <limits>
+#include <random>
+#include <vector>
+
+#include "cpu/assemble.h"
+#include "cpu/dispatch.h"
+#include "cpu/sweep.h"
+
+namespace ntkit::cpu {
+
+extern const Isa avx512_shape;
+
+namespace {
+
+template <class T>
+constexpr Scalar kScalar = sizeof(T) == 4 ? Scalar::float32 : Scalar::float64;
+template <class T>
+constexpr double kEps = std::numeric_limits<T>::epsilon();
+
+void expect(bool holds, const Isa& isa, const char* what) {
+  if (holds) return;
+  std::printf("%s FAILED: %s\n", isa.name, what);
+  std::exit(1);
+}
+
+template <class T>
+struct Matrix {
+  Index samples, outputs, width;
+  std::vector<T> values;
+
+  Matrix(Index n, Index o, Index w) : samples(n), outputs(o), width(w), values(n * o * w) {
+    static std::mt19937 generator(0);
+    for (T& value : values) value = std::uniform_real_distribution<T>(-1, 1)(generator);
+  }
+  Factor view() const {
+    return {values.data(), kScalar<T>, {samples, outputs, outputs * width, width}, width, 1};
+  }
+  double at(Index row, Index column) const { return values[row * width + column]; }
+};
+
+template <class T>
+double dot(const Matrix<T>& a, Index i, const Matrix<T>& b, Index j) {
+  double sum = 0;
+  for (Index k = 0; k < a.width; ++k) sum += a.at(i, k) * b.at(j, k);
+  return sum;
+}
+
+struct Shape {
+  Index n, m, outputs, features, backprops;  // m = 0 means symmetric.
+};
+
+template <class Stored, class T>
+void check_product(const Isa& isa, Shape shape) {
+  const bool symmetric = shape.m == 0;
+  const Index n = shape.n, m = symmetric ? n : shape.m, o = shape.outputs;
+  const Matrix<Stored> f(n, 1, shape.features), g(n, o, shape.backprops);
+  const auto f2 = symmetric ? f : Matrix<Stored>(m, 1, shape.features);
+  const auto g2 = symmetric ? g : Matrix<Stored>(m, o, shape.backprops);
+  const Term terms[] = {{{f.view(), f2.view()}, 1, {g.view(), g2.view()}},
+                        {{g.view(), g2.view()}, 0, {g.view(), g2.view()}}};
+  const auto run = [&](int threads) {
+    std::vector<T> out(n * o * m * o, NAN);
+    const Result result{out.data(), kScalar<T>, {n, o, o * m * o, m * o}, {m, o, o, 1}};
+    assemble(isa, {terms, 2, result, symmetric}, threads, [](double) {});
+    return out;
+  };
+  const std::vector<T> out = run(1);
+  expect(out == run(3), isa, "the bits depend on the thread count");
+
+  const double size = static_cast<double>((shape.features + 1 + shape.backprops) * shape.backprops);
+  for (Index i = 0; i < n * o; ++i) {
+    for (Index j = 0; j < m * o; ++j) {
+      const double backprops = dot(g, i, g2, j);
+      const double expected = (dot(f, i / o, f2, j / o) + 1 + backprops) * backprops;
+      expect(std::abs(out[i * m * o + j] - expected) <= 4 * kEps<T> * size, isa, "an entry");
+      expect(!symmetric || out[i * m * o + j] == out[j * m * o + i], isa, "symmetry");
+    }
+  }
+}
+
+// sin and cos over many sizes, through a chain whose first weight is the angles and x is 1.
+template <class T>
+void check_sincos(const Isa& isa, bool cosine) {
+  Matrix<T> angles(2001, 1, 1), ones(1, 1, 2001);
+  for (Index j = 0; j < 2001; ++j) {
+    angles.values[j] *= static_cast<T>(std::pow(10.0, static_cast<double>(j % 12 - 2)));
+    ones.values[j] = 1;
+  }
+  std::vector<T> values(2001), slopes(2001);
+  T x = 1, y;
+  const ChainLayer hidden{angles.view(), nullptr, 1, cosine, values.data(), slopes.data()};
+  sweep(isa, {&x, kScalar<T>, 1, {hidden, {ones.view(), nullptr, 1, false, &y, nullptr}}}, 1,
+        [] {});
+  for (Index j = 0; j < 2001; ++j) {
+    const double sine = std::sin(angles.at(j, 0)), cos = std::cos(angles.at(j, 0));
+    expect(std::abs(values[j] - (cosine ? cos : sine)) <= kEps<T>, isa, "an activation");
+    expect(std::abs(slopes[j] - (cosine ? -sine : cos)) <= kEps<T>, isa, "a slope");
+  }
+}
+
+// The first layer's backprops in sin(2 z) 3-a-b-2, which every step of the sweep goes into.
+template <class T>
+void check_sweep(const Isa& isa) {
+  const Index n = 101, a = 197, b = 53, o = 2;
+  Matrix<T> x(n, 1, 3), w0(a, 1, 3), b0(1, 1, a), w1(b, 1, a), w2(o, 1, b);
+  Matrix<T> f1(n, 1, a), f2(n, 1, b), y(n, 1, o), g0(n, o, a), g1(n, o, b);
+  const std::vector<ChainLayer> layers{
+      {w0.view(), b0.values.data(), 2, false, f1.values.data(), g0.values.data()},
+      {w1.view(), nullptr, 2, false, f2.values.data(), g1.values.data()},
+      {w2.view(), nullptr, 1, false, y.values.data(), nullptr}};
+  sweep(isa, {x.values.data(), kScalar<T>, n, layers}, 3, [] {});
+  for (Index row = 0; row < n * o; ++row) {
+    const Index i = row / o;
+    std::vector<double> g(b);
+    for (Index k = 0; k < b; ++k) g[k] = w2.at(row % o, k) * 2 * std::cos(2 * dot(f1, i, w1, k));
+    for (Index j = 0; j < a; ++j) {
+      const double angle = 2 * (dot(x, i, w0, j) + b0.at(0, j));
+      double pulled = 0;
+      for (Index k = 0; k < b; ++k) pulled += g[k] * w1.at(k, j);
+      expect(std::abs(f1.at(i, j) - std::sin(angle)) <= 16 * kEps<T>, isa, "a feature");
+      expect(std::abs(g0.at(row, j) - pulled * 2 * std::cos(angle)) <= 2e3 * kEps<T>, isa,
+             "a backprop");
+    }
+  }
+}
+
+void check(const Isa& isa) {
+  const Shape shapes[] = {{1, 0, 1, 1, 1},    {7, 17, 1, 0, 3},     {47, 0, 1, 257, 5},
+                          {9, 49, 2, 3, 513}, {113, 203, 1, 59, 2}, {65, 0, 3, 4, 19},
+                          {769, 0, 1, 2, 3}};
+  for (const Shape& shape : shapes) {
+    check_product<float, float>(isa, shape);
+    check_product<float, double>(isa, shape);
+    check_product<double, double>(isa, shape);
+  }
+  for (const bool cosine : {false, true}) {
+    check_sincos<float>(isa, cosine);
+    check_sincos<double>(isa, cosine);
+  }
+  check_sweep<float>(isa);
+  check_sweep<double>(isa);
+  std::printf("%s ok\n", isa.name);
+}
+
+}  // namespace
+}  // namespace ntkit::cpu
+
+// With an argument, checks the AVX-512 kernel's shape too.
+int main(int count, char**) {
+  for (const auto& built : ntkit::cpu::built_isas()) {
+    if (built.usable) ntkit::cpu::check(*built.isa);
+  }
+  if (count > 1) ntkit::cpu::check(ntkit::cpu::avx512_shape);
+}

@@ -1,0 +1,42 @@
+import pytest
+
+from ntkit.memory import _cgroup_room, format_bytes
+
+
+@pytest.mark.parametrize(
+    ("size", "text"),
+    [
+        (12, "12 bytes"),
+        (999_600, "1.0 MB"),
+        (21.4e9, "21 GB"),
+        (2**42, "4.4 TB"),
+        (3e18, "3,000 PB"),
+    ],
+)
+def test_format_bytes(size, text):
+    assert format_bytes(size) == text
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/job/step\n",
+            "sys/fs/cgroup/job/step/memory.max": "max\n",
+            "sys/fs/cgroup/job/memory.max": "1000\n",
+            "sys/fs/cgroup/job/memory.current": "700\n",
+            "sys/fs/cgroup/job/memory.stat": "anon 500\nfile 200\n",
+        },
+        {
+            "proc/self/cgroup": "5:cpu:/\n4:memory:/job\n",
+            "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "1000\n",
+            "sys/fs/cgroup/memory/job/memory.usage_in_bytes": "700\n",
+            "sys/fs/cgroup/memory/job/memory.stat": "total_cache 200\n",
+        },
+    ],
+)
+def test_a_job_schedulers_limit_counts(files, tmp_path):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert _cgroup_room(tmp_path) == [500]
