@@ -32,7 +32,7 @@ def median_seconds(
 
 
 def peak_bytes(model: str, n: int, dtype: torch.dtype) -> int:
-    """The most memory that one call holds, above what the interpreter held before it. Linux only."""
+    """The most that one call holds, above what the interpreter held before it. Linux only."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(_peak_here, (model, n, dtype))
 

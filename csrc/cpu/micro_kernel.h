@@ -33,6 +33,31 @@ enum class Step {
   accumulate,  // target += weights o product: any run of a backprop Gram
 };
 
+// Products are added in stretches of this many, each from zero. One running sum over a whole run
+// errs more than twice as much as MKL's does; each stretch costs about 1% of the speed.
+template <class T>
+constexpr Index kStretch = sizeof(T) == 4 ? 64 : 128;
+
+template <class T>
+NTKIT_INLINE void add_stretch(Index first, Index last, Strip<T> strip, const T* panel,
+                              Vector<T> (&totals)[kStripRows][kPanelVectors]) {
+  Vector<T> sums[kStripRows][kPanelVectors] = {};
+#pragma GCC unroll 4
+  for (Index k = first; k < last; ++k) {
+    Vector<T> right[kPanelVectors];
+    NTKIT_UNROLL for (int j = 0; j < kPanelVectors; ++j) {
+      right[j] = load<T>(panel + k * kPanelColumns<T> + j * kLanes<T>);
+    }
+    NTKIT_UNROLL for (int i = 0; i < kStripRows; ++i) {
+      const T left = strip.data[i * strip.stride + k];
+      NTKIT_UNROLL for (int j = 0; j < kPanelVectors; ++j) sums[i][j] += left * right[j];
+    }
+  }
+  NTKIT_UNROLL for (int i = 0; i < kStripRows; ++i) {
+    NTKIT_UNROLL for (int j = 0; j < kPanelVectors; ++j) totals[i][j] += sums[i][j];
+  }
+}
+
 // `target` and `weights` point to the register tile's corner in buffers of `stride` columns.
 template <Step step, class T>
 NTKIT_INLINE void multiply(Index depth, Strip<T> strip, const T* panel, T offset, const T* weights,
@@ -44,16 +69,8 @@ NTKIT_INLINE void multiply(Index depth, Strip<T> strip, const T* panel, T offset
       if constexpr (step == Step::accumulate) __builtin_prefetch(weights + i * stride + j);
     }
   }
-#pragma GCC unroll 4
-  for (Index k = 0; k < depth; ++k) {
-    Vector<T> right[kPanelVectors];
-    NTKIT_UNROLL for (int j = 0; j < kPanelVectors; ++j) {
-      right[j] = load<T>(panel + k * kPanelColumns<T> + j * kLanes<T>);
-    }
-    NTKIT_UNROLL for (int i = 0; i < kStripRows; ++i) {
-      const T left = strip.data[i * strip.stride + k];
-      NTKIT_UNROLL for (int j = 0; j < kPanelVectors; ++j) sums[i][j] += left * right[j];
-    }
+  for (Index first = 0; first < depth; first += kStretch<T>) {
+    add_stretch(first, lesser(first + kStretch<T>, depth), strip, panel, sums);
   }
   NTKIT_UNROLL for (int i = 0; i < kStripRows; ++i) {
     NTKIT_UNROLL for (int j = 0; j < kPanelVectors; ++j) {

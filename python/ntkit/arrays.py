@@ -66,7 +66,7 @@ def _from_array(value: object, caller: str, name: str) -> torch.Tensor:
     dtype = widest if array.itemsize > widest.itemsize else array.dtype.newbyteorder("=")
     if 1 in array.shape:  # Such an axis may have any stride and still count as contiguous.
         array = array.copy()
-    return torch.from_numpy(np.require(array, dtype, "CAW"))
+    return torch.from_numpy(np.require(array, dtype, ["C", "A", "W"]))
 
 
 def like(result: torch.Tensor, given: object) -> Array:

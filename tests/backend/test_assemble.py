@@ -30,19 +30,27 @@ def assemble(backend, terms, shape, dtype, symmetric):
     return out
 
 
-def formula(terms, dtype):
+def formula(terms, dtype, multiply=torch.mm):
     def gram(left, right):
-        flat = left.flatten(0, 1).to(dtype) @ right.flatten(0, 1).to(dtype).T
+        flat = multiply(left.flatten(0, 1).to(dtype), right.flatten(0, 1).to(dtype).T)
         return flat.view(*left.shape[:2], *right.shape[:2])
 
     return sum((gram(a[0], b[0]) + offset) * gram(a[1], b[1]) for a, b, offset in terms)
 
 
+def in_short_sums(left, right):
+    """A library's float64 product can err by 15 ε on long sums: too much for an oracle."""
+    return sum(map(torch.mm, left.split(32, 1), right.split(32, 0)))
+
+
 def assert_within_rounding(actual, terms):
-    """Every entry, against the size of what was summed to make it."""
+    """Every entry, against the size of what was summed to make it. Rounding errors grow as the
+    root of a sum's length."""
     sizes = [Term(*(Side(f.abs(), g.abs()) for f, g in term[:2]), term.offset) for term in terms]
-    allowed = 16 * torch.finfo(actual.dtype).eps * formula(sizes, torch.float64)
-    assert ((actual - formula(terms, torch.float64)).abs() <= allowed).all()
+    length = max(sum(factor.shape[2] for factor in term.left) for term in terms)
+    allowed = (2 + math.sqrt(length)) * torch.finfo(actual.dtype).eps
+    error = (actual - formula(terms, torch.float64, in_short_sums)).abs()
+    assert (error <= allowed * formula(sizes, torch.float64)).all()
 
 
 @given(data=st.data())
@@ -80,6 +88,7 @@ def to_tf32(tensor):
     return ((bits + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
+@pytest.mark.parametrize("n", [8, 33, 203])
 @pytest.mark.parametrize(
     ("widths", "options"),
     [
@@ -90,9 +99,9 @@ def to_tf32(tensor):
     ],
 )
 def test_float32_errs_at_most_twice_as_much_as_plain_torch_and_tf32_does_not(
-    backend, widths, options
+    backend, widths, options, n
 ):
-    factors = ntkit.Kernel(ntkit.MLP(widths, **options), points(203, widths[0]))._factors
+    factors = ntkit.Kernel(ntkit.MLP(widths, **options), points(n, widths[0]))._factors
     terms = pair_terms(factors, factors)
     exact = formula(terms, torch.float64)
     plain = formula(terms, torch.float32) - exact

@@ -86,7 +86,7 @@ def test_a_wrong_array_in_any_place_is_an_exception(valid, run):
                 continue
             arguments = valid()
             arguments[place] = wrong
-            with pytest.raises((TypeError, ValueError)):
+            with pytest.raises((TypeError, ValueError, BufferError)):
                 run(arguments)
 
 

@@ -20,6 +20,8 @@ else:
     LOAD_FAILURE = None
 
 ISA_VARIABLE = "NTKIT_ISA"
+_THIN = 32  # Samples on the shorter side.
+_THIN_ENTRIES = 2**22  # Keeps the float64 copy within 32 MB.
 
 
 def usable_isas() -> list[str]:
@@ -45,6 +47,18 @@ class CpuBackend(Backend):
 
     def assemble(
         self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress = None
+    ) -> None:
+        # BLAS libraries take thin products as dot products, which err less than float32 tiles.
+        thin = min(out.shape[0], out.shape[2]) <= _THIN and out.numel() <= _THIN_ENTRIES
+        if thin and out.dtype == torch.float32:
+            wide = torch.empty_like(out, dtype=torch.float64)
+            self._assemble(terms, wide, symmetric, progress)
+            out.copy_(wide)
+        else:
+            self._assemble(terms, out, symmetric, progress)
+
+    def _assemble(
+        self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress
     ) -> None:
         arrays = [
             (f.numpy(), f_right.numpy(), offset, g.numpy(), g_right.numpy())

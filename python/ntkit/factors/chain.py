@@ -229,7 +229,10 @@ def _spellings(name: str) -> dict[object, bool]:
 
 
 _BY_NAME: dict[str, Callable[..., _Layers]] = {
-    **{"matmul": _matmul, "mm": _matmul, "add": _add_bias, "mul": _scale},
+    "matmul": _matmul,
+    "mm": _matmul,
+    "add": _add_bias,
+    "mul": _scale,
     **{name: _activation(name) for name in ("sin", "cos", "relu", "tanh")},
 }
 _RULES: dict[object, tuple[Callable[..., _Layers], bool]] = {

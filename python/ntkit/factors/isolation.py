@@ -78,7 +78,8 @@ class Borrowed:
 
     def _borrow(self, module: nn.Module, dtype: torch.dtype | None) -> None:
         self._modules[id(module)] = module
-        for table in (vars(module), module._parameters, module._buffers):
+        tables: tuple[Any, ...] = (vars(module), module._parameters, module._buffers)
+        for table in tables:
             saved = table.copy() if isinstance(table, dict) else dict(table.items())  # Scripted.
             self._tables.append((table, saved))
             is_buffers = table is module._buffers

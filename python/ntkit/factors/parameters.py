@@ -16,7 +16,9 @@ class Selection:
 
     def __init__(self, model: object, params: Params) -> None:
         self.own = dict(model.named_parameters()) if isinstance(model, nn.Module) else {}
-        self._known = {id(tensor): (name, tensor) for name, tensor in self.own.items()}
+        self._known: dict[int, tuple[str, Tensor]] = {
+            id(tensor): (name, tensor) for name, tensor in self.own.items()
+        }
         self._chosen: set[int] | None = None
         if params is not None:
             self._choose(params)

@@ -22,7 +22,7 @@ def jacobian_error(net: MLP, x: Tensor, arithmetic: Arithmetic) -> float:
     with torch.no_grad():
         for parameter in shaken.parameters():
             signs = 2 * torch.randint(2, parameter.shape, generator=generator) - 1
-            parameter += parameter * signs.to(parameter) * torch.finfo(parameter.dtype).eps
+            parameter.add_(parameter * signs.to(parameter) * torch.finfo(parameter.dtype).eps)
     one, other = (Source(n, None, None, None).factors(x, "x", arithmetic) for n in (net, shaken))
     return _SAFETY * _distance(one, other)
 

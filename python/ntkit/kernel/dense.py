@@ -18,7 +18,7 @@ def dense_shape(outputs: str, left: tuple[int, int], right: tuple[int, int]) -> 
     (n, a), (m, b) = left, right
     if a != b and outputs in ("trace", "diagonal"):
         raise NTKValueError(
-            f"ntk: outputs='{outputs}' pairs outputs one to one, and the two sides have {a} and {b}."
+            f"ntk: outputs='{outputs}' pairs outputs one to one, and the sides have {a} and {b}."
         )
     shapes = {
         "matrix": (n * a, m * b),

@@ -20,7 +20,8 @@ def spectrum_figure(
     layout = ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.06)
     figure = Figure(figsize=(11.5, 5.2 + 1.25 * len(spectra)), dpi=120, layout=layout)
     figure.suptitle(title, fontsize=13)
-    top, bottom = figure.subfigures(2, 1, height_ratios=(4.2, 0.5 + 1.25 * len(spectra)))
+    heights = (4.2, 0.5 + 1.25 * len(spectra))
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=heights)[:, 0]
     left, right = top.subplots(1, 2)
     for axes in (left, right):
         axes.grid(color="0.92")
@@ -78,7 +79,7 @@ def _draw_energy(axes: Axes, spectra: Sequence[Spectrum]) -> None:
 def _draw_modes(
     panel: SubFigure, spectra: Sequence[Spectrum], picture: NDArray[np.float64], caption: str
 ) -> None:
-    left, right = panel.subfigures(1, 2, width_ratios=(1, 3.8))
+    left, right = panel.subfigures(1, 2, squeeze=False, width_ratios=(1, 3.8))[0]
     left.suptitle("The picture")
     axes = left.subplots()
     axes.imshow(picture, cmap="gray", interpolation="nearest")

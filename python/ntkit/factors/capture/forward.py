@@ -56,7 +56,7 @@ class Runner:
         if isinstance(output, tuple | list) and output:
             output = output[0]
         if isinstance(output, Mapping) and output:
-            key = next((k for k, v in output.items() if getattr(v, "grad_fn", None)), [*output][0])
+            key = max(output, key=lambda k: getattr(output[k], "grad_fn", None) is not None)
             raise NTKTypeError(
                 f"ntk: the model returned a dict with keys {list(output)}. Choose one: "
                 f"ntkit.ntk(lambda x: model(x)[{key!r}], x)."

@@ -45,7 +45,7 @@ def read_graph(output: Tensor, samples: int, selected: Callable[[Tensor], bool])
     views: dict[Any, View] = {}
     affected = set()  # Nodes that depend on a parameter, other than its views.
     for node, operands in _operands_first(output.grad_fn):
-        kind = _kind(type(node))
+        kind = _kind(node.__class__)
         if kind == "AccumulateGrad":
             leaf = node.variable
             if selected(leaf):

@@ -64,11 +64,19 @@ class Probe:
 
 
 def _central_rows(rows: Tensor) -> Tensor:
-    """A scattered half of the half of the rows that lie nearest to the mean, the farthest last."""
+    """A scattered half of the inner half of the rows, the farthest from the mean last."""
     flat = rows.reshape(len(rows), -1)
     flat = flat if flat.is_floating_point() else flat.float()
     order = torch.linalg.vector_norm(flat - flat.mean(0), dim=1).argsort(stable=True)
-    return order[_scattered_half((len(rows) + 1) // 2).to(order.device)]
+    if flat.numel() > 0:
+        # Pass over rows that hold a column's extreme; if all do, those that hold the batch's.
+        low, high = flat.amin(0), flat.amax(0)
+        extreme = ((flat == low) ^ (flat == high)).any(1)
+        if extreme.all():
+            extreme = ((flat == low.min()) ^ (flat == high.max())).any(1)
+        if not extreme.all():
+            order = order[~extreme[order]]
+    return order[_scattered_half(min(len(order), (len(rows) + 1) // 2)).to(order.device)]
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,0 +1,24 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def snippets(name):
+    return re.findall(r"```python\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("name", filter(snippets, PAGES))
+def test_snippets_run(name):
+    code = "\n".join(snippets(name))
+    assert "assert" in code
+    exec(compile(code, name, "exec"), {"__name__": "snippet"})
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", PAGES[name].read_text("utf-8"))
+    assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
