@@ -22,10 +22,10 @@ lint: .venv/.built .venv/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(BIN)/cmake -S . -B build/warnings -DNTKIT_WERROR=ON -DNTKIT_NATIVE_TESTS=ON \
+	$(BIN)/cmake -S . -B build/warnings -G "Unix Makefiles" -DNTKIT_WERROR=ON -DNTKIT_NATIVE_TESTS=ON \
 	    -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
 	    -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)" --log-level=WARNING
-	$(BIN)/cmake --build build/warnings --parallel 2
+	$(BIN)/cmake --build build/warnings --parallel 2 -- --quiet
 
 format: .venv/.tools
 	$(BIN)/ruff check --fix-only --quiet .

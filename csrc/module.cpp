@@ -3,10 +3,13 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <chrono>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <optional>
 #include <string>
+#include <thread>
 #include <tuple>
 #include <vector>
 
@@ -52,11 +55,36 @@ class Array {
   py::buffer_info info_;
 };
 
-// Lets Ctrl-C stop work that runs with the GIL released.
-void check_signals() {
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
+// Releases the GIL for its lifetime.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() { take(); }
+
+  // Takes it back for a moment, to let Ctrl-C or `also` stop the work by throwing.
+  void poll(const std::function<void()>& also = {}) const {
+    take();
+    struct Release {
+      ~Release() { PyEval_SaveThread(); }
+    } release;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (also) also();
+  }
+
+ private:
+  void take() const {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      // Python is exiting and ends this daemon thread by unwinding it, which would abort the
+      // process. The thread waits for the end instead.
+      while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  }
+
+  PyThreadState* const state_;
+};
 
 using TermArrays = std::tuple<py::buffer, py::buffer, double, py::buffer, py::buffer>;
 
@@ -76,11 +104,11 @@ void assemble(const std::vector<TermArrays>& arrays, const py::buffer& out, bool
                         static_cast<Index>(terms.size()),
                         {result.data(), result.scalar(), result.rows(0), result.rows(2)},
                         symmetric};
-  const py::gil_scoped_release released;
-  cpu::assemble(cpu::usable_isa(isa), product, threads, [&progress](double done) {
-    check_signals();
-    const py::gil_scoped_acquire gil;
-    if (progress) (*progress)(done);
+  const WithoutGil released;
+  cpu::assemble(cpu::usable_isa(isa), product, threads, [&](double done) {
+    released.poll([&] {
+      if (progress) (*progress)(done);
+    });
   });
 }
 
@@ -121,8 +149,8 @@ void sweep(const py::buffer& points, const std::vector<LayerArrays>& layers, con
          last ? nullptr : dense(*backprops, true, {samples, outputs, units})});
     width = units;
   }
-  const py::gil_scoped_release released;
-  cpu::sweep(cpu::usable_isa(isa), chain, threads, check_signals);
+  const WithoutGil released;
+  cpu::sweep(cpu::usable_isa(isa), chain, threads, [&] { released.poll(); });
 }
 
 py::dict isas() {

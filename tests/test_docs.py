@@ -11,7 +11,7 @@ def snippets(name):
     return re.findall(r"```python\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", filter(snippets, PAGES))
+@pytest.mark.parametrize("name", [name for name in PAGES if snippets(name)])
 def test_snippets_run(name):
     code = "\n".join(snippets(name))
     assert "assert" in code

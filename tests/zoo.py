@@ -103,6 +103,19 @@ def _swallows(m, x):
     return m.b(z.sin())
 
 
+def _binary_connect(m, x):
+    full = m.b.weight.data
+    m.b.weight.data = full.sign()
+    y = m.b(m.a(x).sin())
+    m.b.weight.data = full
+    return y
+
+
+def _cancelling_outputs(m, x):
+    h = m.a(torch.cat([x, -x])).tanh()
+    return m.b(h[: len(x)] + 2 * h[len(x) :])[:, [0, 0]]
+
+
 def _hooked():
     net = two_layers(lambda m, x: m.b(m.a(x).sin()))
     net.a.register_forward_hook(lambda _, __, z: z * z)
@@ -195,4 +208,10 @@ OTHERS = {
     "swallowed exception": lambda: two_layers(_swallows),
     "changes its input": lambda: two_layers(lambda m, x: m.b(m.a(x.mul_(2)).sin())),
     "forward hook": _hooked,
+    "weights swapped for the call": lambda: two_layers(_binary_connect),
+    "cancelling outputs": lambda: two_layers(_cancelling_outputs),
+    "zero gradient": lambda: two_layers(lambda m, x: m.b(m.a(x).sgn())),
+    "laplacian of a kink": lambda: two_layers(
+        lambda m, x: laplacian(lambda y: m.b(m.a(y).abs()).sin(), x)
+    ),
 }

@@ -16,10 +16,12 @@ constexpr Index kRowMultiple = 24;  // Of every instruction set's strip.
 // every instruction set's panel.
 constexpr Index widest_tile(Scalar scalar) { return scalar == Scalar::float32 ? 192 : 96; }
 
-// Waking a thread takes about as long as a million multiply-adds.
+// Waking a thread takes about as long as a million multiply-adds. The cap is there because OpenMP
+// ends the process if the system refuses it a thread.
 constexpr int worthwhile_threads(double multiplies, int threads) {
   const double worth = multiplies / 1e6;
-  return static_cast<int>(greater(worth < threads ? static_cast<Index>(worth) : threads, 1));
+  const Index wanted = worth < threads ? static_cast<Index>(worth) : threads;
+  return static_cast<int>(greater(lesser(wanted, 512), 1));
 }
 
 // Uninitialised, and aligned to a cache line for each worker.

@@ -5,6 +5,8 @@
 // child, where it would wait for workers that no longer exist. Otherwise threads last for one call.
 #include "cpu/threads.h"
 
+#include <cstdio>
+#include <cstring>
 #include <exception>
 #include <thread>
 #include <vector>
@@ -24,14 +26,31 @@ using OpenMpParallel = void (*)(void (*body)(void*), void* context, unsigned thr
 OpenMpParallel find_open_mp();
 OpenMpParallel open_mp = find_open_mp();
 
-OpenMpParallel find_open_mp() {
 #ifdef __linux__
-  if (pthread_atfork(nullptr, nullptr, [] { open_mp = nullptr; }) == 0) {
-    return reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+// Whether a fork came before this library was loaded, which no handler could have seen. The ninth
+// field of the process's status holds the kernel's flags; the second, a name, may hold spaces.
+bool may_be_forked_child() {
+  constexpr unsigned long forked_without_exec = 0x40;
+  char line[512] = {};
+  if (std::FILE* file = std::fopen("/proc/self/stat", "r")) {
+    line[std::fread(line, 1, sizeof line - 1, file)] = 0;
+    std::fclose(file);
   }
-#endif
-  return nullptr;
+  const char* fields = std::strrchr(line, ')');
+  unsigned long flags = 0;
+  return !fields || std::sscanf(fields, ") %*c %*d %*d %*d %*d %*d %lu", &flags) != 1 ||
+         (flags & forked_without_exec) != 0;
 }
+
+OpenMpParallel find_open_mp() {
+  if (may_be_forked_child() || pthread_atfork(nullptr, nullptr, [] { open_mp = nullptr; }) != 0) {
+    return nullptr;
+  }
+  return reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+}
+#else
+OpenMpParallel find_open_mp() { return nullptr; }
+#endif
 
 }  // namespace
 

@@ -44,8 +44,10 @@ def as_tensor(value: object, caller: str, name: str) -> torch.Tensor:
         value = _from_array(value, caller, name)
     if value.is_complex():
         raise NTKTypeError(f"{caller}: {name} is complex, and must be real.")
-    if value.layout != torch.strided or value.is_nested:
-        raise NTKTypeError(f"{caller}: {name} must be a dense tensor, not a sparse or nested one.")
+    if value.layout != torch.strided or value.is_nested or value.is_quantized:
+        raise NTKTypeError(
+            f"{caller}: {name} must be a dense tensor, not sparse, nested or quantised."
+        )
     if value.is_meta:
         raise NTKValueError(f"{caller}: {name} is on the meta device, which holds no numbers.")
     return value

@@ -157,16 +157,33 @@ def test_an_exception_from_progress_stops_the_work():
 
 
 FORK = """
-import os, signal, torch, ntkit
-kernel = ntkit.Kernel(ntkit.MLP([2, 256, 256, 1]), ntkit.grid(20, 20).numpy())
-expected = kernel.dense()
+import os, signal, sys, torch, ntkit
+net, x = ntkit.MLP([2, 256, 256, 1]), ntkit.grid(20, 20)
+torch.ones(10**6).sin()  # Starts the OpenMP workers.
+if sys.argv[1] == "loaded":
+    ntkit.ntk(net, x)
 if os.fork() == 0:
     signal.alarm(60)
-    os._exit(0 if (kernel.dense() == expected).all() else 1)
+    os._exit(0 if ntkit.ntk(net, x.numpy()).min() > 0 else 1)
 raise SystemExit(os.wait()[1] != 0)
+"""
+
+DAEMON = """
+import threading, time, ntkit
+kernel = ntkit.Kernel(ntkit.MLP([2, 256, 256, 1]), ntkit.grid(50, 50))
+def forever():
+    while True:
+        kernel.dense()
+threading.Thread(target=forever, daemon=True).start()
+time.sleep(0.2)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-def test_threads_work_in_a_forked_child():
-    assert subprocess.run([sys.executable, "-c", FORK]).returncode == 0
+@pytest.mark.parametrize("extension", ["loaded", "not yet loaded"])
+def test_threads_work_in_a_forked_child(extension):
+    assert subprocess.run([sys.executable, "-c", FORK, extension]).returncode == 0
+
+
+def test_python_can_exit_while_a_daemon_thread_computes():
+    assert subprocess.run([sys.executable, "-c", DAEMON]).returncode == 0

@@ -112,3 +112,9 @@ ntkit.eigenvalues(ntkit.Kernel(ntkit.MLP([1, 4, 1]), ntkit.grid(3)))
 print(sorted({"scipy", "PIL", "matplotlib", "tqdm"} & (set(sys.modules) - before)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_a_kernel_that_is_all_noise_says_so(spectrum):
+    _, out, _ = spectrum("--s", "1e8", "--init", "unit", "--dtype", "float32")
+    assert out.count("below the rounding floor") == 2
+    assert "at least 1\n" in out

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -66,3 +67,17 @@ def test_python_randomness():
     for _ in range(2):
         with pytest.raises(ntkit.NTKError, match="forward pass is random"):
             ntkit.ntk(net, points(5, 3))
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()), random.random, np.random.rand])
+def test_a_layer_that_is_skipped_now_and_then(draw):
+    def forward(m, x):
+        h = m.a(x).sin()
+        return m.b(m.c(h).sin() if draw() > 0.2 else h)
+
+    random.seed(0)
+    np.random.seed(0)
+    for seed in range(10):
+        torch.manual_seed(seed)
+        with pytest.raises(ntkit.NTKError, match="forward pass is random"):
+            ntkit.ntk(zoo.two_layers(forward, c=nn.Linear(5, 5)), points(5, 3))

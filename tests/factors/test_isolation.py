@@ -107,3 +107,18 @@ def test_what_cannot_run_in_float64_names_both_ways_out():
             ntkit.ntk(model, x, dtype=torch.float64)
     for model in (lambda x: net(x), casts):
         assert ntkit.ntk(model, x, dtype=torch.float64, factor_dtype=torch.float32).trace() > 0
+
+
+def test_parameters_lists_and_unregistered_modules_are_put_back(route):
+    def forward(m, x):
+        m.log.append(x)
+        m.cache["x"] = x
+        m.a.weight.data.mul_(0.5)
+        return m.hidden[0](m.a(x))
+
+    norm = nn.BatchNorm1d(5).double()
+    net = zoo.two_layers(forward, log=[], cache={}, hidden=[norm])
+    before = state(net), state(norm)
+    with pytest.raises(ntkit.NTKError):
+        ntkit.ntk(route(net), points(6, 3))
+    assert (state(net), state(norm), net.log, net.cache) == (*before, [], {})

@@ -201,3 +201,45 @@ def test_reentrant_checkpointing_is_refused():
     with pytest.raises(ntkit.NTKError, match="use_reentrant=False"):
         ntkit.ntk(net, points(4, 3))
     assert net.b.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    ("x", "prepare"),
+    [
+        (1.7e9 + 10 * points(5, 3), lambda x: (x - 1.7e9) / 10),
+        (
+            torch.arange(15, dtype=torch.uint8).view(5, 3),
+            lambda x: x if x.is_floating_point() else x / 255,
+        ),
+        (torch.tensor([0, 2, 1]), lambda x: nn.functional.one_hot(x, 3)),
+        (points(5, 3) > 0, lambda x: ~x),
+    ],
+)
+def test_a_model_that_takes_x_as_it_is_gets_it_so(x, prepare, route):
+    net = zoo.two_layers(lambda m, x: m.a(prepare(x).float())).float()
+    features = prepare(x).double()
+    assert_close(ntkit.ntk(route(net), x, outputs="trace"), 5 * (features @ features.T + 1), 1e-6)
+
+
+def _hook_on_a_copy(m, x):
+    weight = m.b.weight.clone()
+    weight.register_hook(lambda gradient: gradient / 10)
+    return m.a(x) @ weight.T
+
+
+def _clipping_hook(m, x):
+    h = m.a(x)
+    h.register_hook(lambda gradient: gradient / gradient.norm())
+    return m.b(h)
+
+
+def _node_hook(m, x):
+    h = m.a(x)
+    h.grad_fn.register_hook(lambda gs, _: tuple(None if g is None else g / 10 for g in gs))
+    return m.b(h)
+
+
+@pytest.mark.parametrize("forward", [_hook_on_a_copy, _clipping_hook, _node_hook])
+def test_hooks_that_the_graph_does_not_show(forward):
+    with pytest.raises(ntkit.NTKError, match="cannot factor"):
+        ntkit.ntk(zoo.two_layers(forward), points(6, 3))

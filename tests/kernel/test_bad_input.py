@@ -204,6 +204,8 @@ def test_wrong_output(net, finish, kind, message):
         (lambda k: k @ torch.full((20,), math.nan), ValueError, "v has NaN in row 0"),
         (lambda k: k @ torch.full((20,), 3e38), ValueError, "product overflows float32"),
         (lambda k: k.rows([0, 20]), ValueError, "row 20 is out of range for 20 rows"),
+        (lambda k: k.rows(np.array([2**64 - 1], "u8")), ValueError, "out of range"),
+        (lambda k: torch.ones(20, 2) @ k, ValueError, r"shape \(20, 2\), and must be \(k, 20\)"),
         (lambda k: k.rows([0.5]), TypeError, "integers"),
         (lambda k: k.rows([True]), ValueError, "mask"),
         (lambda k: k.cross(X), TypeError, "another Kernel"),

@@ -141,3 +141,12 @@ def test_a_million_rows_need_no_matrix():
     kernel = ntkit.Kernel(nn.Linear(2, 1).double(), x)
     assert_close(kernel @ x[:, 0], x @ (x.T @ x[:, 0]) + x[:, 0].sum())
     assert_close(kernel.rows(-1), x @ x[-1] + 1)
+
+
+def test_is_a_snapshot_of_activations_that_the_user_holds():
+    net, x = zoo.CHAINS["sine"](), points(4, 3)
+    features = net.a(x)
+    kernel = ntkit.Kernel(lambda _: net.b(features), x)
+    before = kernel.dense()
+    features.mul_(2)
+    assert torch.equal(kernel.dense(), before)

@@ -112,7 +112,7 @@ def _summary(spectrum: "Spectrum", seconds: float, files: dict[str, Path]) -> di
 
 
 def _table(spectrum: "Spectrum", name: str, seconds: float, files: dict[str, Path]) -> str:
-    smallest, condition = spectrum.smallest, spectrum.condition
+    largest, smallest, condition = spectrum.eigenvalues[-1], spectrum.smallest, spectrum.condition
     if not smallest.resolved:
         bottom = f"below the rounding floor: at most {smallest.upper:.2g}"
         ratio = f"at least {condition.lower:.2g}"
@@ -124,7 +124,7 @@ def _table(spectrum: "Spectrum", name: str, seconds: float, files: dict[str, Pat
     lines = {
         "picture": name,
         "N": f"{len(spectrum.eigenvalues)}",
-        "λ_max": f"{spectrum.eigenvalues[-1]:.6g}",
+        "λ_max": f"{largest:.6g}" if largest > spectrum.floor else "below the rounding floor",
         "λ_min": bottom,
         "condition number": ratio,
         "backend": spectrum.backend,

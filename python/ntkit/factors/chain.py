@@ -1,21 +1,22 @@
 """Recognises a module that is a plain chain of layers, such as `MLP` or a hand-written SIREN.
 
-The module is called on a stand-in that holds no data and records what is done to it. Anything
-but a product with a parameter, a bias, a scalar factor or a known activation ends the attempt,
-even a look at the stand-in's shape. So a chain that is recognised is the same for every batch,
-treats each sample alone, and has the derivatives that the sweep assumes.
+The module is called on a stand-in, an empty tensor, and every torch operation is intercepted.
+Anything but a product with a parameter, a bias, a scalar factor or a known activation ends the
+attempt before it runs, even a look at the stand-in's shape. So a chain that is recognised is the
+same for every batch, treats each sample alone, and has the derivatives that the sweep assumes.
 """
 
 import math
-import threading
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules import module as all_modules
+from torch.overrides import TorchFunctionMode
 
+from ntkit.factors.isolation import Attributes, python_random_state
 from ntkit.networks.activations import ACTIVATIONS
 
 
@@ -39,13 +40,23 @@ class Layer(NamedTuple):
 _LAST_SIGNATURE: list[tuple[object, ...]] = []
 
 
-def recognise_chain(
-    model: nn.Module, modules: Iterable[nn.Module], own: Collection[int]
-) -> list[Layer] | None:
+def recognise_chain(model: nn.Module, own: Collection[int]) -> list[Layer] | None:
     """The layers, if the model is a chain in which each of the parameters with ids in `own` is
-    used at most once. This runs the model's code, whose side effects are the caller's to undo."""
+    used at most once."""
+    modules = list(model.modules())
     if _is_observed(modules):
         return None
+    attributes, drawn = Attributes(), python_random_state()
+    for module in modules:
+        attributes.save(module)
+    try:
+        layers = _repeatable_chain(model, own)
+    finally:
+        attributes.restore()
+    return layers if python_random_state() == drawn else None
+
+
+def _repeatable_chain(model: nn.Module, own: Collection[int]) -> list[Layer] | None:
     layers = _trace(model)
     if not layers or layers[-1].activation is not None or layers[-1].s is not None:
         return None
@@ -55,7 +66,7 @@ def recognise_chain(
         return None
     if any(t._backward_hooks or not t.is_floating_point() for t in used):
         return None
-    # Python's own random numbers, or a counter, would show as a difference.
+    # A private random generator, or a counter, would show as a difference.
     signature = _signature(layers)
     if signature != _LAST_SIGNATURE and signature != _signature(_trace(model) or []):
         return None
@@ -84,73 +95,69 @@ class _Unrecognised(Exception):
     pass
 
 
-class _Trace:
-    current: ClassVar["_Trace | None"] = None  # One at a time, under the callers' MODEL_LOCK.
+_Layers = tuple[Layer, ...]
+_NOTHING = torch.empty(0, device="cpu")
 
+# What a model may do with tensors other than the stand-in: transpose them, or ask what they are.
+_HARMLESS = {
+    *(Tensor.t, torch.t, Tensor.transpose, torch.transpose, Tensor.permute, torch.permute),
+    *(getattr(Tensor, name).__get__ for name in ("T", "mT", "shape", "ndim", "dtype", "device")),
+    *(Tensor.size, Tensor.dim, Tensor.__len__),
+}
+
+
+class _Trace(TorchFunctionMode):
     def __init__(self) -> None:
-        self.thread = threading.get_ident()
+        super().__init__()
+        self.stand_ins: dict[int, tuple[Tensor, _Layers]] = {}  # Each with the layers behind it.
         self.refused = False  # Stays set even if the model catches the exception.
 
+    def stand_in(self, layers: _Layers) -> Tensor:
+        # A leaf that requires grad: code that bypasses this mode cannot change it in place.
+        made = _NOTHING.detach().requires_grad_()
+        self.stand_ins[id(made)] = made, layers
+        return made
 
-class _StandIn(Tensor):
-    layers: tuple[Layer, ...]
-    made_in: _Trace
-
-    @classmethod
     def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        state = _Trace.current
-        if state is None or state.thread != threading.get_ident():
-            # The model kept a stand-in, which is from now on an empty tensor.
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
         try:
-            stand_in = next(a for a in args if type(a) is _StandIn)
-            _expect(stand_in.made_in is state)
             # With grad off this is a no_grad block or a custom Function, whose derivative differs.
-            _expect(torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"))
-            _expect(not torch.is_autocast_enabled("cuda"))
-            rule, in_place = _RULES[func]
-            if rule in (_scale, _add_bias) and args[0] is not stand_in:
-                _expect(not in_place)
-                args = args[::-1]
-            _expect(args[0] is stand_in)
-            options = dict(kwargs or {})
-            in_place |= options.pop("inplace", False)
-            layers = rule(stand_in.layers, *args[1:], **options)
+            _expect(torch.is_grad_enabled())
+            if func in _HARMLESS and id(args[0]) not in self.stand_ins:
+                return func(*args, **(kwargs or {}))
+            return self._apply(func, args, dict(kwargs or {}))
         except Exception:
-            state.refused = True
+            self.refused = True
             raise _Unrecognised from None
+
+    def _apply(self, func: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+        _expect(not torch.is_autocast_enabled("cpu") and not torch.is_autocast_enabled("cuda"))
+        rule, in_place = _RULES[func]
+        in_place |= options.pop("inplace", False)
+        if rule in (_scale, _add_bias) and id(args[0]) not in self.stand_ins and not in_place:
+            args = args[::-1]
+        stand_in, layers = self.stand_ins[id(args[0])]
+        layers = rule(layers, *args[1:], **options)
         if not in_place:
-            return _stand_in(layers, state)
-        stand_in.layers = layers
+            return self.stand_in(layers)
+        self.stand_ins[id(stand_in)] = stand_in, layers
         return stand_in
 
 
-_NOTHING = torch.empty(0, device="cpu")
-
-
-def _stand_in(layers: tuple[Layer, ...], state: _Trace) -> _StandIn:
-    # A leaf that requires grad: code that bypasses __torch_function__ cannot change it in place.
-    made = Tensor._make_subclass(_StandIn, _NOTHING, True)
-    made.layers, made.made_in = layers, state
-    return made
-
-
 def _trace(model: nn.Module) -> list[Layer] | None:
-    outer, state = _Trace.current, _Trace()
-    _Trace.current = state
+    trace = _Trace()
+    x = trace.stand_in(())
     try:
-        output = model(_stand_in((), state))
+        with trace:
+            output = model(x)
     except Exception:  # A real error comes again, with its cause, when the model meets real data.
         return None
-    finally:
-        _Trace.current = outer
     if isinstance(output, tuple) and output:
         output = output[0]
-    recognised = type(output) is _StandIn and output.made_in is state and not state.refused
-    return list(output.layers) if recognised else None
+    if trace.refused or id(output) not in trace.stand_ins:
+        return None
+    return list(trace.stand_ins[id(output)][1])
 
 
 def _expect(condition: bool) -> None:
@@ -159,7 +166,6 @@ def _expect(condition: bool) -> None:
 
 
 # Each rule takes the layers so far and the operation's other arguments, and gives the new layers.
-_Layers = tuple[Layer, ...]
 
 
 def _linear(layers: _Layers, weight: Tensor, bias: Tensor | None = None) -> _Layers:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,9 +34,15 @@ def _crude_bound(factors: Factors, output: Tensor) -> float:
     """From one norm of everything, which is quick to take. NaN if anything is."""
     uses = [use for entry in factors.parameters for use in entry.uses]
     tensors = {id(t): t for use in uses for t in use[:2] if t is not None}
-    flat = (tensor.reshape(-1) for tensor in (output, *tensors.values()))
-    root = len(uses) * (1 + sum(torch.dot(vector, vector).item() for vector in flat))
+    root = len(uses) * (1 + sum(map(_sum_of_squares, (output, *tensors.values()))))
     return root * root
+
+
+def _sum_of_squares(tensor: Tensor) -> float:
+    if tensor.is_cpu:  # On one thread: torch's OpenMP would hang in a forked child.
+        flat = tensor.numpy().ravel()
+        return float(np.einsum("i,i", flat, flat))
+    return float(torch.linalg.vector_norm(tensor).square())
 
 
 def _nonfinite_factor(factors: Factors, output: Tensor) -> str | None:

@@ -1,11 +1,13 @@
 """Evaluating a model without being affected by the caller's modes, and leaving it as it was."""
 
 import operator
+import random
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,18 +29,58 @@ def ordinary_torch(device: torch.device) -> Iterator[None]:
         yield
 
 
+def python_random_state() -> object:
+    """Changes whenever Python's or NumPy's global generator is drawn from."""
+    numpy_state: Any = np.random.get_state(legacy=False)["state"]
+    return random.getstate(), [np.asarray(part).tobytes() for part in numpy_state.values()]
+
+
+_EVERY_MODULES = frozenset(vars(nn.Module()))
+
+
+class Attributes:
+    """Modules' attributes, and the items of their lists and dicts, to be put back later."""
+
+    def __init__(self) -> None:
+        self._tables: list[tuple[Any, dict[Any, Any]]] = []
+        self._lists: list[tuple[list[Any], list[Any]]] = []
+
+    def save(self, module: nn.Module) -> None:
+        own = vars(module)
+        tables: list[Any] = [own, module._parameters, module._buffers]
+        for key in own.keys() - _EVERY_MODULES:
+            if isinstance(value := own[key], dict):
+                tables.append(value)
+            elif isinstance(value, list):
+                self._lists.append((value, value.copy()))
+        # A scripted module's tables are not dicts.
+        self._tables += [(t, t.copy() if type(t) is dict else dict(t.items())) for t in tables]
+
+    def restore(self) -> None:
+        for items, before in self._lists:
+            items[:] = before
+        for table, saved in self._tables:
+            if len(table) == len(saved) and all(map(operator.is_, table.values(), saved.values())):
+                continue
+            for key in set(table.keys()) - saved.keys():
+                del table[key]
+            for key, value in saved.items():
+                table[key] = value
+
+
 class Borrowed:
     """A context in which a model runs on copies of its buffers. At its end every module's
-    attributes, and torch's random state, are put back.
+    attributes and parameters, and torch's random state, are put back.
 
-    Given a `dtype`, a module's floating tensors are replaced by copies in it. A function's are not,
-    since its modules come to light only as it calls them.
+    Given a `dtype`, a module's floating tensors are replaced by copies in it. A function's are
+    not, since its modules come to light only as it calls them.
     """
 
     def __init__(self, model: object, dtype: torch.dtype | None, device: torch.device) -> None:
         self._model, self._dtype, self._device = model, dtype, device
         self._stack = ExitStack()
-        self._tables: list[tuple[Any, dict[str, Any]]] = []
+        self._attributes = Attributes()
+        self._values: list[tuple[Tensor, Tensor, Tensor]] = []  # Parameter, its memory, a copy.
         self._modules: dict[int, nn.Module] = {}
         self._copies: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
@@ -47,26 +89,20 @@ class Borrowed:
     def __enter__(self) -> "Borrowed":
         with ExitStack() as stack:
             stack.callback(self._give_back, torch.get_rng_state())
-            if self._device.type not in ("cpu", "meta"):
+            if self._device.type != "cpu":
                 forked = torch.random.fork_rng([self._device], device_type=self._device.type)
                 stack.enter_context(forked)
+            owner = getattr(self._model, "__self__", None)  # As in ntk(net.forward, x).
             if isinstance(self._model, nn.Module):
-                for module in self._model.modules():
-                    self._borrow(module, self._dtype)
-            else:
-                owner = getattr(self._model, "__self__", None)  # As in ntk(net.forward, x).
-                if isinstance(owner, nn.Module):
-                    self._borrow(owner, None)
-                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._meet))
+                self._borrow(self._model, self._dtype)
+            elif isinstance(owner, nn.Module):
+                self._borrow(owner, None)
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._meet))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
-
-    @property
-    def modules(self) -> Iterable[nn.Module]:
-        return self._modules.values()
 
     def original(self, tensor: Tensor) -> Tensor:
         """The user's tensor that this one stands in for, or else itself."""
@@ -74,30 +110,41 @@ class Borrowed:
 
     def _meet(self, module: nn.Module, _: object) -> None:
         if threading.get_ident() == self._thread and id(module) not in self._modules:
-            self._borrow(module, None)
+            with torch._C.DisableTorchFunction():  # None of this is the model's doing.
+                self._borrow(module, None)
 
-    def _borrow(self, module: nn.Module, dtype: torch.dtype | None) -> None:
+    def _borrow(self, root: nn.Module, dtype: torch.dtype | None) -> None:
+        for module in root.modules():
+            if id(module) not in self._modules:
+                self._borrow_own(module, dtype)
+
+    def _borrow_own(self, module: nn.Module, dtype: torch.dtype | None) -> None:
         self._modules[id(module)] = module
-        tables: tuple[Any, ...] = (vars(module), module._parameters, module._buffers)
-        for table in tables:
-            saved = table.copy() if isinstance(table, dict) else dict(table.items())  # Scripted.
-            self._tables.append((table, saved))
-            is_buffers = table is module._buffers
-            for key, value in saved.items() if is_buffers or dtype else ():
-                if isinstance(value, Tensor):
+        self._attributes.save(module)
+        for parameter in module._parameters.values():
+            # Left in place, as the model may hold them elsewhere too; but it may write to them.
+            if (
+                type(parameter) is nn.Parameter
+                and parameter.layout == torch.strided
+                and not parameter.is_meta
+            ):
+                self._values.append((parameter, parameter.data, parameter.data.clone()))
+        tables: tuple[Any, ...] = (vars(module), module._parameters) if dtype else ()
+        for table in (module._buffers, *tables):
+            for key, value in list(table.items()):
+                if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
                     wanted = dtype if dtype and value.is_floating_point() else value.dtype
-                    if is_buffers or wanted != value.dtype:
+                    if table is module._buffers or wanted != value.dtype:
                         table[key] = self._copy(value, wanted)
 
     def _give_back(self, random_state: Tensor) -> None:
         torch.set_rng_state(random_state)
-        for table, saved in self._tables:
-            if len(table) == len(saved) and all(map(operator.is_, table.values(), saved.values())):
-                continue
-            for key in set(table.keys()) - saved.keys():
-                del table[key]
-            for key, value in saved.items():
-                table[key] = value
+        self._attributes.restore()
+        for parameter, memory, values in reversed(self._values):
+            if parameter.data_ptr() != memory.data_ptr():
+                parameter.data = memory
+            if not torch.equal(memory, values):
+                memory.copy_(values)
 
     def _copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if id(tensor) not in self._copies:  # Tied tensors stay tied.

@@ -18,6 +18,9 @@ class Use(NamedTuple):
     backprops: Tensor  # (samples, outputs, out)
     transposed: bool = False  # The features run down the matrix's rows, not along them.
 
+    def with_own_features(self) -> "Use":
+        return self if self.features is None else self._replace(features=self.features.clone())
+
 
 class ParameterFactors(NamedTuple):
     parameter: Tensor  # For its identity alone; its values may have changed since.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
 from torch import Tensor, nn
 
 from ntkit.errors import NTKTypeError, NTKValueError
@@ -70,8 +71,10 @@ class Selection:
     def _choose(self, params: Params) -> None:
         if isinstance(params, Tensor):
             params = [params]
-        if not isinstance(params, Iterable):
-            raise NTKTypeError(f"ntk: params must be tensors or a dict of them, not {params!r}.")
+        if not isinstance(params, Iterable) or isinstance(params, np.ndarray):
+            raise NTKTypeError(
+                f"ntk: params must be tensors or a dict of them, not {type(params).__name__}."
+            )
         self._chosen = set()
         items = params.items() if isinstance(params, Mapping) else enumerate(params)
         for key, tensor in items:

@@ -13,7 +13,7 @@ from ntkit.factors.capture.route import capture
 from ntkit.factors.chain import recognise_chain
 from ntkit.factors.finite import require_finite_kernel
 from ntkit.factors.inputs import copy_input
-from ntkit.factors.isolation import MODEL_LOCK, Borrowed, ordinary_torch
+from ntkit.factors.isolation import MODEL_LOCK, ordinary_torch
 from ntkit.factors.jacobian import Factors
 from ntkit.factors.parameters import Params, Selection
 from ntkit.memory import require_memory
@@ -42,11 +42,8 @@ class Source:
                 raise NTKValueError(f"ntk: '{lazy[0]}' is not initialised. Call the model first.")
             if own:
                 assert isinstance(model, nn.Module)
-                device = next(iter(own.values())).device
-                with ordinary_torch(device), Borrowed(model, None, device) as borrowed:
-                    self._chain = recognise_chain(
-                        model, borrowed.modules, set(map(id, own.values()))
-                    )
+                with ordinary_torch(next(iter(own.values())).device):
+                    self._chain = recognise_chain(model, set(map(id, own.values())))
 
         # The precision of the sums, and the one that the model is evaluated at.
         self.dtype = working_dtype(own.values()) if dtype is None else as_dtype(dtype, "ntk")
@@ -73,12 +70,17 @@ class Source:
             return sweep.as_rows(self._chain, tensor, name)
         return tensor
 
-    def factors(self, x: Tensor, name: str, arithmetic: sweep.Arithmetic) -> Factors:
-        """Evaluate the model on an x that `place` returned."""
+    def factors(
+        self, x: Tensor, name: str, arithmetic: sweep.Arithmetic, lasting: bool = False
+    ) -> Factors:
+        """Evaluate the model on an x that `place` returned. Factors that are `lasting` share no
+        memory with activations that the user may hold, and change later."""
         selection = self._selection
         with MODEL_LOCK, ordinary_torch(x.device):
             if self._chain is None:
                 found, output = capture(self._model, x, name, selection, self._factor_dtype)
+                if lasting:
+                    found = [(p, [use.with_own_features() for use in uses]) for p, uses in found]
             else:
                 assert self._factor_dtype is not None
                 require_memory(

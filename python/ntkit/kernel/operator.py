@@ -54,7 +54,7 @@ class Kernel:
         source = Source(model, params, dtype, factor_dtype)
         points = source.place(x, "x")
         self._backend = choose_backend(backend, points.device)
-        self._factors = source.factors(points, "x", self._backend)
+        self._factors = source.factors(points, "x", self._backend, lasting=True)
         assert source.dtype is not None
         self._dtype = source.dtype
         self._outputs = outputs
@@ -167,6 +167,10 @@ class Kernel:
 
     def __rmatmul__(self, v: Array) -> Any:
         given = as_tensor(v, "Kernel", "v")
+        if given.ndim == 2 and given.shape[1] != self.shape[0]:
+            raise NTKValueError(
+                f"Kernel: v has shape {tuple(given.shape)}, and must be (k, {self.shape[0]})."
+            )
         flipped = given.mT if given.ndim == 2 else given
         product = self @ (flipped if isinstance(v, Tensor) else flipped.numpy())
         return product.T if given.ndim == 2 else product
@@ -213,6 +217,8 @@ def _row_numbers(indices: object, size: int) -> Tensor:
     if given.is_floating_point() and given.numel() > 0:
         raise NTKTypeError(f"Kernel: indices must be integers, not {dtype_name(given.dtype)}.")
     numbers = given.long()
-    if len(outside := numbers[(numbers < -size) | (numbers >= size)]):
-        raise NTKValueError(f"Kernel: row {int(outside[0])} is out of range for {size:,} rows.")
+    least = -size if given.dtype.is_signed else 0  # The largest unsigned numbers wrap round.
+    if len(outside := ((numbers < least) | (numbers >= size)).flatten().nonzero()):
+        row = given.flatten()[int(outside[0])].item()
+        raise NTKValueError(f"Kernel: row {row} is out of range for {size:,} rows.")
     return numbers % max(size, 1)

@@ -49,9 +49,12 @@ def smallest_eigenvalue(
     return Estimate(math.nan, lower, upper, False, "below the rounding floor")
 
 
-def condition_number(largest: float, smallest: Estimate) -> Estimate:
-    def ratio(below: float) -> float:
-        return largest / below if below else math.inf
+def condition_number(largest: float, rounding: Rounding, smallest: Estimate) -> Estimate:
+    def ratio(above: float, below: float) -> float:
+        return above / below if below else math.inf
 
-    value, lower, upper = ratio(smallest.value), ratio(smallest.upper), ratio(smallest.lower)
-    return Estimate(value, lower, upper, smallest.resolved, smallest.reason)
+    low, high = rounding.bounds(largest)
+    lower, upper = max(ratio(low, smallest.upper), 1.0), ratio(high, smallest.lower)
+    return Estimate(
+        ratio(largest, smallest.value), lower, upper, smallest.resolved, smallest.reason
+    )

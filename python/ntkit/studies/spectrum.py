@@ -88,7 +88,7 @@ def image_spectrum(
         eigenvalues=values,
         floor=rounding.floor,
         smallest=smallest,
-        condition=condition_number(largest, smallest),
+        condition=condition_number(largest, rounding, smallest),
         trace=trace,
         modes=modes.reshape(-1, *picture.shape),
         energy=_energy(picture, vectors),

@@ -53,6 +53,8 @@ def output_backprops(run: Run, dtype: torch.dtype) -> list[Tensor]:
         )
         if memory not in stacked:
             whole = parts[0].unsqueeze(1) if len(parts) == 1 else torch.stack(parts, dim=1)
+            if whole._is_zerotensor():  # Autograd's zero that has no memory.
+                whole = torch.zeros(whole.shape, dtype=dtype, device=whole.device)
             stacked[memory] = whole.to(dtype).resolve_neg().contiguous()
         backprops.append(stacked[memory])
     return backprops

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ntkit.arrays import FLOATS, dtype_name, working_dtype
 from ntkit.errors import NTKError, NTKMemoryError, NTKTypeError, NTKValueError, plural
@@ -25,6 +26,17 @@ class _DtypeClash(NTKTypeError):
     """The model failed in a way that an input of another dtype might mend."""
 
 
+class _HookWatch(TorchFunctionMode):
+    """Notices the two ways to put a hook on a gradient, which the graph does not show."""
+
+    _WAYS = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
+    hooked = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.hooked |= func in self._WAYS
+        return func(*args, **(kwargs or {}))
+
+
 @dataclass
 class Runner:
     model: Callable[..., Any]
@@ -33,7 +45,8 @@ class Runner:
     requires_grad: bool  # Whether the user's input does, as a PDE residual may need.
 
     def __call__(self, x: Tensor) -> Run:
-        output = self.output(x)
+        with _HookWatch() as watch:
+            output = self.output(x)
         if output.device != x.device:
             raise NTKValueError(
                 f"ntk: {self.name} is on {x.device} and the model's output is on {output.device}. "
@@ -41,9 +54,11 @@ class Runner:
             )
         axis, rows = _one_row_per_sample(output, x, self.name)
         try:
-            return Run(x, axis, rows, read_graph(output, len(rows), self.selected))
+            graph = read_graph(output, len(rows), self.selected)
         except RuntimeError as error:
             raise backward_failure(error) from error
+        graph.row_wise &= not watch.hooked
+        return Run(x, axis, rows, graph)
 
     def output(self, x: Tensor) -> Tensor:
         given = x.clone().requires_grad_(self.requires_grad and x.is_floating_point())
@@ -93,25 +108,25 @@ def first_run(
 ) -> tuple[Run, torch.dtype]:
     """Run the model at `dtype`, or if that is None at its parameters' own, and return which.
 
-    `converted` says that the model's tensors have been changed to `dtype`. Only running a function
-    shows what it accepts, so each input dtype is tried in turn; integers last, as indices.
+    `converted` says that the model's tensors have been changed to `dtype`. x is given as it is,
+    or widened, if the model takes it so: only running a model shows what it takes.
     """
-    preferred = dtype or (x.dtype if x.dtype in FLOATS else torch.float32)
-    candidates = [preferred, *(other for other in FLOATS if other != preferred)]
-    if not x.is_floating_point():
-        candidates.append(x.dtype)
+    floats = FLOATS[::-1] if torch.float64 in (dtype, x.dtype) else FLOATS
     fallback: tuple[Run, torch.dtype] | None = None
     clashes = []
-    for candidate in candidates:
+    for candidate in floats if x.is_floating_point() else (x.dtype, *floats):
         try:
             run = runner(copy_input(x, candidate, runner.name))
         except _DtypeClash as clash:
             clashes.append(clash)
             continue
-        own = working_dtype(run.graph.reached) or dtype or preferred
-        fallback = fallback or (run, dtype or own)
-        if dtype is not None or candidate == own or not candidate.is_floating_point:
-            fallback = (run, dtype or own)
+        except NTKError:
+            if candidate.is_floating_point:
+                raise
+            continue
+        own = dtype or working_dtype(run.graph.reached) or floats[0]
+        fallback = (run, own)
+        if (candidate, own) != FLOATS:  # Else the parameters turn out to be wider than x.
             break
     if fallback is None:
         if converted and dtype is not None:

@@ -89,7 +89,9 @@ def read_graph(output: Tensor, samples: int, selected: Callable[[Tensor], bool])
                 graph.sites.append(site)
                 graph.row_wise &= site.axis in (None, len(shape) - 1)
             else:
-                graph.uncovered.append((view.leaf, f"is used by {node.name()}"))
+                compiled = "CompiledFunction" in kind or "torch::jit" in node.name()
+                user = "compiled code (pass the plain module)" if compiled else node.name()
+                graph.uncovered.append((view.leaf, f"is used by {user}"))
     if view := views.get(output.grad_fn):
         graph.uncovered.append((view.leaf, "is itself the output"))
     return graph

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from ntkit.errors import NTKValueError
 from ntkit.factors.capture.forward import Run, Runner
 from ntkit.factors.capture.self_check import Layout
+from ntkit.factors.isolation import python_random_state
+
+_RANDOM_REPEATS = 64
 
 
 class Probe:
@@ -35,10 +38,16 @@ class Probe:
 
     def check(self, runner: Runner) -> Run:
         """Raises if the kept rows change. Returns the second run."""
+        state = _random_state()
         second = runner(self._changed)
-        if self._agrees(second):
+        # A model that draws random numbers may act on them only now and then.
+        repeats = 1 if _random_state() == state else _RANDOM_REPEATS
+        agrees = self._agrees(second)
+        if agrees and repeats == 1:
             return second
-        random = not self._agrees(runner(self._x))
+        random = not all(self._agrees(runner(self._x)) for _ in range(repeats))
+        if agrees and not random:
+            return second
         where, remedy = _culprit(runner, self._x, self._changed, self._kept)
         if random:
             raise NTKValueError(
@@ -61,6 +70,10 @@ class Probe:
                 if site.features is not None:
                     seen.append(layout.split(site.features).index_select(1, self._kept))
         return seen
+
+
+def _random_state() -> object:
+    return torch.get_rng_state().numpy().tobytes(), python_random_state()
 
 
 def _central_rows(rows: Tensor) -> Tensor:

@@ -14,6 +14,9 @@ from ntkit.factors.capture.forward import Run
 _BASE = 64
 
 
+_WHY = "a value computed from parameters alone, or a batch that is split or reordered"
+
+
 class Layout(NamedTuple):
     """A site's rows, in order, run through `outer` blocks, the samples, and `inner` repeats."""
 
@@ -34,13 +37,17 @@ def check_sites(run: Run) -> tuple[list[Layout], list[tuple[Tensor, str]]]:
     sites = run.graph.sites
     leaves = list({id(site.leaf): site.leaf for site in sites}.values())
     generator = torch.Generator().manual_seed(0)
-    signs = 2 * torch.randint(2, run.output.shape, generator=generator, device="cpu") - 1
-    signs = signs.to(run.output)
-    backprops, gradients = pull_back(run, signs, leaves)
+    # Of either sign and never small; not just ±1, with which two outputs could cancel.
+    drawn = torch.randn(run.output.shape, generator=generator, device="cpu")
+    cotangent = (drawn + drawn.sign()).to(run.output)
+    backprops, gradients = pull_back(run, cotangent, leaves)
 
-    layouts = _surviving_layouts(run, signs, backprops)
+    layouts = _surviving_layouts(run, cotangent, backprops)
     faults = [
-        (site.leaf, f"is used by {site.node.name()} on rows that do not follow the samples")
+        (
+            site.leaf,
+            f"is used by {site.node.name()} on rows that do not follow the samples ({_WHY})",
+        )
         for site, survivors in zip(sites, layouts, strict=True)
         if not survivors
     ]
@@ -52,20 +59,20 @@ def check_sites(run: Run) -> tuple[list[Layout], list[tuple[Tensor, str]]]:
     return ([] if faults else [survivors[0] for survivors in layouts]), faults
 
 
-def _surviving_layouts(run: Run, signs: Tensor, backprops: list[Tensor]) -> list[list[Layout]]:
+def _surviving_layouts(run: Run, cotangent: Tensor, backprops: list[Tensor]) -> list[list[Layout]]:
     """If a row belongs to one sample, weighting that sample's output weights the row alike.
 
     Powers of two pass through a backward pass with no rounding, so the test needs no allowance
     for cancellation, and no two samples have the same weight in every pass.
     """
-    samples = len(signs)
+    samples = len(cotangent)
     layouts = [_candidates(len(rows), samples) for rows in backprops]
-    index = torch.arange(samples, device=signs.device)
-    table = signs.new_tensor([(-1) ** digit * 2.0 ** (digit // 2) for digit in range(_BASE)])
+    index = torch.arange(samples, device=cotangent.device)
+    table = cotangent.new_tensor([(-1) ** digit * 2.0 ** (digit // 2) for digit in range(_BASE)])
     place = 1
     while place < samples:
         weights = table[index // place % _BASE]
-        weighted, _ = pull_back(run, signs * weights.unsqueeze(1))
+        weighted, _ = pull_back(run, cotangent * weights.unsqueeze(1))
         layouts = [
             [layout for layout in survivors if _scales(layout, before, after, weights)]
             for survivors, before, after in zip(layouts, backprops, weighted, strict=True)

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ntkit.factors.capture.views import View, long_axes, other_operand
@@ -84,6 +85,8 @@ def _product_site(
         return None
     # What the graph did not compute may be the user's own memory, and change later.
     features = saved.detach() if saved.grad_fn and not saved._is_view() else saved.detach().clone()
+    if features._is_zerotensor():  # Autograd's zero that has no memory.
+        features = torch.zeros(features.shape, dtype=features.dtype, device=features.device)
     if kind == "Bmm":
         features = features[0]
     if kind == "Mv":
