@@ -36,7 +36,7 @@ class Layer(NamedTuple):
         return 1.0 if self.s is None else self.s
 
 
-# The last chain's signature: in a training loop it saves tracing twice.
+# The last chain that proved repeatable: in a training loop, this saves proving it again.
 _LAST_SIGNATURE: list[tuple[object, ...]] = []
 
 
@@ -46,14 +46,13 @@ def recognise_chain(model: nn.Module, own: Collection[int]) -> list[Layer] | Non
     modules = list(model.modules())
     if _is_observed(modules):
         return None
-    attributes, drawn = Attributes(), python_random_state()
+    attributes = Attributes()
     for module in modules:
         attributes.save(module)
     try:
-        layers = _repeatable_chain(model, own)
+        return _repeatable_chain(model, own)
     finally:
         attributes.restore()
-    return layers if python_random_state() == drawn else None
 
 
 def _repeatable_chain(model: nn.Module, own: Collection[int]) -> list[Layer] | None:
@@ -66,11 +65,13 @@ def _repeatable_chain(model: nn.Module, own: Collection[int]) -> list[Layer] | N
         return None
     if any(t._backward_hooks or not t.is_floating_point() for t in used):
         return None
-    # A private random generator, or a counter, would show as a difference.
-    signature = _signature(layers)
-    if signature != _LAST_SIGNATURE and signature != _signature(_trace(model) or []):
-        return None
-    _LAST_SIGNATURE[:] = signature
+    signature = _signature(model, layers)
+    if signature != _LAST_SIGNATURE:
+        # A counter or a private generator would show as a difference between two traces.
+        drawn = python_random_state()
+        if signature != _signature(model, _trace(model) or []) or drawn != python_random_state():
+            return None
+        _LAST_SIGNATURE[:] = signature
     return layers
 
 
@@ -87,8 +88,9 @@ def _is_observed(modules: Iterable[nn.Module]) -> bool:
     )
 
 
-def _signature(layers: list[Layer]) -> list[tuple[object, ...]]:
-    return [(id(w), flipped, id(bias), *rest) for w, flipped, _, _, bias, *rest in layers]
+def _signature(model: nn.Module, layers: list[Layer]) -> list[tuple[object, ...]]:
+    steps = [(id(w), flipped, id(bias), *rest) for w, flipped, _, _, bias, *rest in layers]
+    return [(id(model), model.training), *steps]
 
 
 class _Unrecognised(Exception):
