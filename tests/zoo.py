@@ -141,6 +141,12 @@ CHAINS = {
     ),
     "in place": lambda: two_layers(_ignores_result),
     "partly frozen": _bias_only,
+    "tensor s, flat output": lambda: Net(
+        lambda m, x: m.b(torch.sin(m.s * m.a(x))).squeeze(-1),
+        a=nn.Linear(3, 5),
+        b=nn.Linear(5, 1),
+        s=torch.tensor(2.5),
+    ),
     "one layer": lambda: nn.Linear(3, 2).double(),
     "tuple": lambda: two_layers(lambda m, x: (m.b(m.a(x).sin()), x)),
 }

@@ -19,7 +19,7 @@ constexpr int kPanelColumns = kPanelVectors * kLanes<T>;
 // Of a packed strip: one cache line more than a power of two, so that the rows fall into different
 // cache sets.
 template <class T>
-constexpr Index kStripStride = kDepth + 64 / sizeof(T);
+constexpr Index kStripStride = kDepth + kLine<T>;
 
 template <class T>
 struct Strip {
@@ -39,12 +39,15 @@ template <class T>
 constexpr Index kStretch = sizeof(T) == 4 ? 64 : 128;
 
 template <class T>
-NTKIT_INLINE void add_stretch(Index first, Index last, Strip<T> strip, const T* panel,
+NTKIT_INLINE void add_stretch(Index length, Strip<T> strip, const T* panel,
                               Vector<T> (&totals)[kStripRows][kPanelVectors]) {
   Vector<T> sums[kStripRows][kPanelVectors] = {};
 #pragma GCC unroll 4
-  for (Index k = first; k < last; ++k) {
+  for (Index k = 0; k < length; ++k) {
     Vector<T> right[kPanelVectors];
+    NTKIT_UNROLL for (int j = 0; j < kPanelColumns<T>; j += kLine<T>) {
+      __builtin_prefetch(panel + (k + 8) * kPanelColumns<T> + j);
+    }
     NTKIT_UNROLL for (int j = 0; j < kPanelVectors; ++j) {
       right[j] = load<T>(panel + k * kPanelColumns<T> + j * kLanes<T>);
     }
@@ -64,13 +67,20 @@ NTKIT_INLINE void multiply(Index depth, Strip<T> strip, const T* panel, T offset
                            T* target, Index stride) {
   Vector<T> sums[kStripRows][kPanelVectors] = {};
   NTKIT_UNROLL for (int i = 0; i < kStripRows; ++i) {
-    for (int j = 0; j < kPanelColumns<T>; j += 64 / static_cast<int>(sizeof(T))) {
+    for (int j = 0; j < kPanelColumns<T>; j += kLine<T>) {
       __builtin_prefetch(target + i * stride + j, 1);
       if constexpr (step == Step::accumulate) __builtin_prefetch(weights + i * stride + j);
     }
   }
-  for (Index first = 0; first < depth; first += kStretch<T>) {
-    add_stretch(first, lesser(first + kStretch<T>, depth), strip, panel, sums);
+  // Whole stretches have a constant length, which unrolls with no remainder.
+  Index first = 0;
+  for (; first + kStretch<T> <= depth; first += kStretch<T>) {
+    add_stretch<T>(kStretch<T>, {strip.data + first, strip.stride},
+                   panel + first * kPanelColumns<T>, sums);
+  }
+  if (first < depth) {
+    add_stretch<T>(depth - first, {strip.data + first, strip.stride},
+                   panel + first * kPanelColumns<T>, sums);
   }
   NTKIT_UNROLL for (int i = 0; i < kStripRows; ++i) {
     NTKIT_UNROLL for (int j = 0; j < kPanelVectors; ++j) {

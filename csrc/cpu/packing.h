@@ -55,7 +55,12 @@ void pack_panel_from(const Piece& piece, T* panel) {
   if (rows < columns) {
     __builtin_memset(panel, 0, depth * columns * sizeof(T));
   } else if (step == 1) {
+    // Packing waits on memory, so it fetches the next panel's rows as it goes.
+    const Index next = piece.rows >= 2 * columns ? row_start<Source>(piece, columns) - from[0] : 0;
     for (; k + side <= depth; k += side) {
+      if (k % kLine<Source> == 0) {
+        NTKIT_UNROLL for (int j = 0; j < columns; ++j) __builtin_prefetch(from[j] + next + k, 0, 2);
+      }
       NTKIT_UNROLL for (int j = 0; j < columns; j += side) {
         Vector<T, side> square[side];
         NTKIT_UNROLL for (int i = 0; i < side; ++i) square[i] = load<T, side>(from[j + i] + k);

@@ -17,6 +17,10 @@ struct VectorOf {
 template <class T>
 constexpr int kLanes = NTKIT_VECTOR_BYTES / sizeof(T);
 
+// Numbers in a cache line.
+template <class T>
+constexpr int kLine = 64 / sizeof(T);
+
 template <class T, int Lanes = kLanes<T>>
 using Vector = typename VectorOf<T, Lanes>::Type;
 

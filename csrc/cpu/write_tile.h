@@ -26,6 +26,11 @@ void write_rows(const Product& product, const Tile& tile, const T* sums, Index s
     T* to = result_row<T>(result, row);
     const T* from = sums + i * stride;
     if (contiguous(result.columns)) {
+      // The hardware does not foresee the jump to the next row.
+      const T* ahead = result_row<T>(result, lesser(row + 4, tile.row + tile.rows - 1));
+      for (Index j = 0; j < count; j += kLine<T>) {
+        __builtin_prefetch(ahead + tile.column + j, 1, 2);
+      }
       __builtin_memcpy(to + tile.column, from, count * sizeof(T));
     } else {
       for (Index j = 0; j < count; ++j) to[row_offset(result.columns, tile.column + j)] = from[j];
@@ -37,7 +42,7 @@ void write_rows(const Product& product, const Tile& tile, const T* sums, Index s
 // columns at a time, so that each line is read once.
 template <class T>
 void write_mirror(const Result& result, const Tile& tile, const T* sums, Index stride) {
-  constexpr int side = kSquare<T>, band = 64 / sizeof(T);
+  constexpr int side = kSquare<T>, band = kLine<T>;
   for (Index j = 0; j < tile.columns; j += band) {
     const Index columns = lesser(band, tile.columns - j);
     T* to[band];
@@ -47,16 +52,20 @@ void write_mirror(const Result& result, const Tile& tile, const T* sums, Index s
     for (Index i = 0; i < tile.rows;) {
       const Index row = tile.row + i, below = lesser(columns, row - tile.column - j);
       const T* from = sums + i * stride + j;
-      if (whole && below == band && i + side <= tile.rows) {
-        NTKIT_UNROLL for (int c = 0; c < band; c += side) {
-          Vector<T, side> square[side];
-          NTKIT_UNROLL for (int r = 0; r < side; ++r) {
-            square[r] = load<T, side>(from + r * stride + c);
+      if (whole && below == band && i + band <= tile.rows) {
+        // A whole cache line of a few rows at once: rows a power of two apart share a cache set.
+        for (int c = 0; c < band; c += side) {
+          for (int r = 0; r < side; ++r) __builtin_prefetch(to[c + r] + row + 4 * band, 1, 2);
+          NTKIT_UNROLL for (int down = 0; down < band; down += side) {
+            Vector<T, side> square[side];
+            NTKIT_UNROLL for (int r = 0; r < side; ++r) {
+              square[r] = load<T, side>(from + (down + r) * stride + c);
+            }
+            transpose(square);
+            NTKIT_UNROLL for (int r = 0; r < side; ++r) store(to[c + r] + row + down, square[r]);
           }
-          transpose(square);
-          NTKIT_UNROLL for (int r = 0; r < side; ++r) store(to[c + r] + row, square[r]);
         }
-        i += side;
+        i += band;
       } else {
         const Index at = row_offset(result.columns, row);
         for (Index c = 0; c < below; ++c) to[c][at] = from[c];

@@ -203,8 +203,11 @@ def _add_bias(layers: _Layers, bias: Tensor) -> _Layers:
     return (*layers[:-1], last._replace(bias=bias))
 
 
-def _scale(layers: _Layers, s: float) -> _Layers:
+def _scale(layers: _Layers, s: float | Tensor) -> _Layers:
     last = layers[-1]
+    if isinstance(s, Tensor):  # A constant that is kept as a buffer.
+        _expect(s.ndim == 0 and not s.requires_grad)
+        s = s.item()
     _expect(isinstance(s, int | float) and math.isfinite(s))
     _expect(last.s is None and last.activation is None)
     return (*layers[:-1], last._replace(s=float(s)))
@@ -216,6 +219,11 @@ def _activation(name: str) -> Callable[[_Layers], _Layers]:
         return (*layers[:-1], layers[-1]._replace(activation=name))
 
     return rule
+
+
+def _squeeze(layers: _Layers, dim: int) -> _Layers:
+    _expect(dim == -1 and layers[-1].activation is None)  # (N, 1) and (N,) have one kernel.
+    return layers
 
 
 def _dropout(layers: _Layers, p: float = 0.5, training: bool = True) -> _Layers:
@@ -241,6 +249,7 @@ _BY_NAME: dict[str, Callable[..., _Layers]] = {
     "mm": _matmul,
     "add": _add_bias,
     "mul": _scale,
+    "squeeze": _squeeze,
     **{name: _activation(name) for name in ("sin", "cos", "relu", "tanh")},
 }
 _RULES: dict[object, tuple[Callable[..., _Layers], bool]] = {
