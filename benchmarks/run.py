@@ -56,15 +56,19 @@ def speedups(names: list[str], seconds: dict[str, float]) -> dict[str, float]:
 def large(dtype: torch.dtype, label: str) -> Iterator[Row]:
     n = 8192
     names, calls = race(n, dtype, rivals.plain_formula)
+    seconds = median_seconds(calls, rounds=3)
+    yield Row("N = 8192: against the plain formula", label, 3.5, speedups(names, seconds), seconds)
+
+    # A race of its own, with more rounds: this ratio must be read to a few per cent.
+    del calls["rival"]
     a, b, c = (torch.rand(GEMM_SIZE, GEMM_SIZE, dtype=dtype) for _ in range(3))
     calls["torch GEMM"] = partial(torch.mm, a, b, out=c)
     calls["NumPy GEMM"] = partial(np.matmul, a.numpy(), b.numpy(), out=c.numpy())
-    seconds = median_seconds(calls, rounds=7)
+    seconds = median_seconds(calls, rounds=15)
     gemm_rate = 2 * GEMM_SIZE**3 / min(seconds["torch GEMM"], seconds["NumPy GEMM"])
     useful = n * n * DEPTH + 4 * n * PARAMETERS
     shares = {name: useful / seconds[name] / gemm_rate for name in names}
     yield Row("N = 8192: share of the best GEMM rate", label, 0.85, shares, seconds)
-    yield Row("N = 8192: against the plain formula", label, 3.5, speedups(names, seconds), seconds)
 
 
 def medium(dtype: torch.dtype, label: str) -> Iterator[Row]:
