@@ -61,6 +61,10 @@ def large(dtype: torch.dtype, label: str) -> Iterator[Row]:
 
     # A race of its own, with more rounds: this ratio must be read to a few per cent.
     del calls["rival"]
+    # The GEMMs write to memory that they already own. This call does likewise, which shows what
+    # the others pay the operating system for a new K.
+    names.append("MLP with out=")
+    calls[names[-1]] = partial(calls["MLP"], out=calls["MLP"]())
     a, b, c = (torch.rand(GEMM_SIZE, GEMM_SIZE, dtype=dtype) for _ in range(3))
     calls["torch GEMM"] = partial(torch.mm, a, b, out=c)
     calls["NumPy GEMM"] = partial(np.matmul, a.numpy(), b.numpy(), out=c.numpy())
