@@ -54,7 +54,7 @@ def _draw_eigenvalues(axes: Axes, spectra: Sequence[Spectrum]) -> None:
             ends = (1, len(spectrum.eigenvalues))
             axes.plot(ends, [spectrum.floor] * 2, color=colour, linestyle=":", label=label)
     axes.set_xlim(0.8, 1.25 * len(spectra[0].eigenvalues))
-    axes.legend(loc="lower left", edgecolor="none")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 0.08), edgecolor="none")
 
 
 def _draw_energy(axes: Axes, spectra: Sequence[Spectrum]) -> None:
