@@ -1,5 +1,5 @@
 // After each of torch's operations its OpenMP workers spin for some milliseconds, and threads of
-// our own would have to fight them for the cores: that made small kernels several times slower.
+// our own would have to fight them for the cores: that makes a small call up to twice as slow.
 // So where torch has loaded an OpenMP runtime, its workers are borrowed. It is looked up and never
 // linked, because a second copy collides with torch's on macOS; and it is left alone in a forked
 // child, where it would wait for workers that no longer exist. Otherwise threads last for one call.
