@@ -81,7 +81,7 @@ class Borrowed:
         self._stack = ExitStack()
         self._attributes = Attributes()
         self._values: list[tuple[Tensor, Tensor, Tensor]] = []  # Parameter, its memory, a copy.
-        self._modules: dict[int, nn.Module] = {}
+        self._modules: dict[int, nn.Module] = {}  # Held, so that no id is reused.
         self._copies: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
         self._thread = threading.get_ident()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ntkit.errors import NTKValueError, plural
 from ntkit.factors.chain import Layer
+from ntkit.factors.inputs import without_leading_one
 from ntkit.factors.jacobian import Use
 from ntkit.factors.parameters import Selection
 
@@ -28,8 +29,8 @@ def numbers_per_sample(layers: Sequence[Layer]) -> int:
 def as_rows(layers: Sequence[Layer], x: Tensor, name: str) -> Tensor:
     """x as (samples, features)."""
     wanted = layers[0].fan_in
-    if x.ndim == 3 and len(x) == 1:
-        x = x[0]
+    if x.ndim == 3:
+        x = without_leading_one(x)
     elif x.ndim == 1 and wanted == 1:
         x = x.unsqueeze(1)
     if x.ndim != 2 or x.shape[1] != wanted:

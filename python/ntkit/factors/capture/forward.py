@@ -126,7 +126,8 @@ def first_run(
             continue
         own = dtype or working_dtype(run.graph.reached) or floats[0]
         fallback = (run, own)
-        if (candidate, own) != FLOATS:  # Else the parameters turn out to be wider than x.
+        too_narrow = candidate == torch.float32 and own == torch.float64
+        if not too_narrow:
             break
     if fallback is None:
         if converted and dtype is not None:
