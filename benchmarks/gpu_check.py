@@ -1,11 +1,12 @@
 """Everything that needs a GPU, offline and within eight minutes: the build, the self-checks, the
-benchmark, the tests and compute-sanitizer. The report is rewritten after every step."""
+main job, the benchmark, the tests and compute-sanitizer. The report is rewritten at each step."""
 
 import argparse
 import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -43,6 +44,16 @@ def find_sanitizer() -> str:
     return shutil.which("compute-sanitizer", path=path) or "compute-sanitizer"
 
 
+def card_capabilities() -> str:
+    """Building for these cards alone leaves more of the time for running. Empty if unknown."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return ",".join(sorted(set(re.findall(r"\d+\.\d", listed.stdout))))
+
+
 def plan(work: Path, rehearse: bool) -> list[Step]:
     python = [sys.executable, *(["-m", "emulator.rehearse"] if rehearse else [])]
     build = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index"]
@@ -53,13 +64,20 @@ def plan(work: Path, rehearse: bool) -> list[Step]:
         "benchmarks/gpu.py",
         *(["--samples=40", "--rounds=1"] if rehearse else []),
     ]
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/cuda/test_device.py", "-k"]
+    spectrum = [*python, "-m", "ntkit", "spectrum", "--json", "--out", f"{work}/spectrum"]
+    spectrum += ["--size=4", "--widths=8"] if rehearse else ["--device=cuda"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+    # Every public function, study, command and zoo model.
+    calls = [*pytest, "tests/on_device", *(["-k", "lstm"] if rehearse else [])]
+    tests = [*pytest, "tests/cuda/test_device.py", "-k"]
     tests.append("emulated and stream" if rehearse else "hardware")
     steps = [
         Step("build", 200, [*build, "."]),
         Step("doctor", 60, [*doctor, "--json"], prints_json=True),
-        Step("benchmark", 100, benchmark, prints_json=True),
-        Step("tests", 150, tests),
+        Step("spectrum", 60, spectrum, prints_json=True),
+        Step("benchmark", 130, benchmark, prints_json=True),
+        Step("calls", 120, calls),
+        Step("tests", 120, tests),
     ]
     # The self-checks run every kernel, on partly filled tiles.
     for tool in ("memcheck", "racecheck", "synccheck", "initcheck"):
@@ -146,8 +164,9 @@ def main() -> None:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), "NTKIT_CUDA": "ON"}
     # CMake may be a package of this Python's, whose folder need not be on PATH.
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    if capabilities := "90" if options.rehearse else card_capabilities():
+        environment.setdefault("NTKIT_CUDA_ARCHITECTURES", capabilities)
     if options.rehearse:
-        environment["NTKIT_CUDA_ARCHITECTURES"] = "90"
         os.environ["PATH"] = os.pathsep.join(
             [str(ROOT / "tests/emulator/bin"), *os.get_exec_path()]
         )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ntkit
-from ntkit.full_precision import FULL_PRODUCTS, full_convolutions
+from ntkit.full_precision import FULL_PRODUCTS, plain_operations
 from oracle import points
 
 BACKENDS = torch.backends
@@ -83,9 +83,11 @@ def test_an_inherited_setting_stays_inherited(lowered):
     assert BACKENDS.cuda.matmul.fp32_precision == "ieee"
 
 
-def test_cudnn_is_left_out_because_it_rounds_by_default():
-    with full_convolutions(torch.device("cuda")):
-        assert not BACKENDS.cudnn.enabled
-    assert BACKENDS.cudnn.enabled and BACKENDS.cudnn.allow_tf32
-    with full_convolutions(torch.device("cpu")):
+@pytest.mark.parametrize("tf32", [True, False])
+def test_cudnn_is_left_out_whether_or_not_it_rounds(tf32):
+    with BACKENDS.cudnn.flags(enabled=True, allow_tf32=tf32):
+        with plain_operations(torch.device("cuda")):
+            assert not BACKENDS.cudnn.enabled
+        assert BACKENDS.cudnn.enabled and BACKENDS.cudnn.allow_tf32 == tf32
+    with plain_operations(torch.device("cpu")):
         assert BACKENDS.mkldnn.enabled

@@ -25,18 +25,18 @@ def test_format_bytes(size, text):
             "sys/fs/cgroup/job/step/memory.max": "max\n",
             "sys/fs/cgroup/job/memory.max": "1000\n",
             "sys/fs/cgroup/job/memory.current": "700\n",
-            "sys/fs/cgroup/job/memory.stat": "anon 500\nfile_mapped 9\nactive_file 7\nfile 200\n",
+            "sys/fs/cgroup/job/memory.stat": "anon 400\nfile_mapped 9\nfile 300\nshmem 100\n",
         },
         {
             "proc/self/cgroup": "5:cpu:/\n4:memory:/job\n",
             "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712\n",
             "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "1000\n",
             "sys/fs/cgroup/memory/job/memory.usage_in_bytes": "700\n",
-            "sys/fs/cgroup/memory/job/memory.stat": "total_cache 200\n",
+            "sys/fs/cgroup/memory/job/memory.stat": "shmem 1\ntotal_cache 300\ntotal_shmem 100\n",
         },
     ],
 )
-def test_a_job_schedulers_limit_counts(files, tmp_path):
+def test_a_job_schedulers_limit_counts_and_shared_memory_is_not_free(files, tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

@@ -29,6 +29,18 @@ def run(*command, **options):
     return done.stdout.splitlines()
 
 
+def place():
+    """Who asked for the torch operation that is under way, as `module:function:line`. Frames that
+    only pass an operation on do not count."""
+    frame = sys._getframe(2)
+    while True:
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        passing = module.partition(".")[0] in ("torch", "second_device", "warnings")
+        if not (passing or function in ("__torch_function__", "__torch_dispatch__")):
+            return f"{module}:{function}:{frame.f_lineno}"
+        frame = frame.f_back
+
+
 def torchrun(*arguments):
     """Two gloo ranks on this machine's loopback."""
     with socket.socket() as probe:

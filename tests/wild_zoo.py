@@ -56,6 +56,12 @@ model("layer norm", lambda: mlp(between=lambda: nn.LayerNorm(12)))
 model("group norm", lambda: mlp(between=lambda: nn.GroupNorm(3, 12)))
 model("batch norm in eval mode", lambda: mlp(between=batch_norm))
 model("rms norm", lambda: mlp(between=lambda: nn.RMSNorm(12)))
+model(
+    "rms norm over two axes",
+    lambda: shaken(
+        Net(lambda m, x: m.n(m.a(x).view(-1, 2, 3)).sum(1), a=nn.Linear(3, 6), n=nn.RMSNorm((2, 3)))
+    ),
+)
 model("prelu", lambda: mlp(between=lambda: nn.PReLU(12)))
 model("weight norm", lambda: mlp(parametrizations.weight_norm))
 model("old weight norm", lambda: mlp(old_weight_norm))
@@ -143,8 +149,8 @@ def _corners(x, cells):
     position = (x[:, :2] + 1) / 2 * cells
     low = position.floor()
     for corner in itertools.product((0, 1), repeat=2):
-        weight = (1 - (position - low - torch.tensor(corner)).abs()).prod(1, keepdim=True)
-        yield low.long() + torch.tensor(corner), weight
+        at = low + low.new_tensor(corner)
+        yield at.long(), (1 - (position - at).abs()).prod(1, keepdim=True)
 
 
 def hashed(look, x, cells, size):
@@ -223,6 +229,18 @@ model("transposed conv", _convolved(nn.ConvTranspose1d(2, 3, 2), (2, 3)), "c.wei
 model("1 × 1 conv", lambda: Net(lambda m, x: m.c(x.T[None])[0].T.sin(), c=nn.Conv1d(3, 2, 1)))
 
 
+def _recurrent(kind, **options):
+    def forward(m, x):
+        return m.b(m.r(torch.stack([x, x.sin()]))[0][-1])
+
+    return lambda: Net(forward, r=kind(3, 24, **options), b=nn.Linear(24, 2)).eval()
+
+
+model("lstm", _recurrent(nn.LSTM, num_layers=2))
+model("gru", _recurrent(nn.GRU))
+model("elman", _recurrent(nn.RNN))
+
+
 def _frequency(forward, shape=()):
     return lambda: two_layers(lambda m, x: m.b(forward(m.a(x), m.s).sin()), s=shape)
 
@@ -261,13 +279,20 @@ def _weight(make, **parts):
     return lambda: Net(lambda m, x: m.b((x @ make(m)).sin()), b=nn.Linear(4, 2), **parts)
 
 
+model(
+    "scaled by a buffer",
+    lambda: two_layers(
+        lambda m, x: functional.linear(m.a(x).sin(), m.b.weight * m.k, m.b.bias / m.k),
+        k=torch.tensor(0.3, dtype=torch.float64),
+    ),
+)
 model("low rank", _weight(lambda m: m.w + 0.5 * m.u @ m.v, w=(3, 4), u=(3, 2), v=(2, 4)))
 model("scaled columns", _weight(lambda m: m.w * m.s.exp(), w=(3, 4), s=(4,)), "s")
 model("divided rows", _weight(lambda m: (m.w / m.s).T, w=(4, 3), s=(4, 1)))
 model("scaled by a scalar", _weight(lambda m: m.s * m.w - m.v, w=(3, 4), v=(3, 4), s=()))
 model("normalised by hand", _weight(lambda m: m.g * m.w / m.w.norm(dim=0), w=(3, 4), g=(4,)), "w")
 model("squashed", _weight(lambda m: m.w.tanh(), w=(3, 4)), "w")
-model("masked", _weight(lambda m: m.w * torch.ones(3, 4).triu(), w=(3, 4)), "w")
+model("masked", _weight(lambda m: m.w * torch.ones_like(m.w).triu(), w=(3, 4)), "w")
 model("sliced", _weight(lambda m: m.w[1:], w=(4, 4)), "w")
 model("chunked", _weight(lambda m: m.w.chunk(2)[1] * m.w.chunk(2)[0], w=(6, 4)), "w")
 model("flat", _weight(lambda m: m.w.view(3, 4), w=(12,)))
@@ -320,7 +345,7 @@ model(
 model(
     "300 points a sample",
     lambda: two_layers(
-        lambda m, x: m.b(m.a(x[:, None] * torch.linspace(0, 1, 300)[:, None]).sin()).mean(1)
+        lambda m, x: m.b(m.a(x[:, None] * torch.linspace(0, 1, 300).to(x)[:, None]).sin()).mean(1)
     ),
 )
 model(

@@ -1,7 +1,7 @@
 """Users' tensors, arrays and dtypes on their way in and out."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -74,6 +74,29 @@ def _from_array(value: object, caller: str, name: str) -> torch.Tensor:
 def like(result: torch.Tensor, given: object) -> Array:
     """A tensor if the user gave a tensor, else a NumPy array."""
     return result if isinstance(given, torch.Tensor) else result.cpu().numpy()
+
+
+def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Fetch tensors from their device in one transfer, and so with one wait for it. Tensors of
+    several dtypes may come back in the widest."""
+    if all(tensor.is_cpu for tensor in tensors):
+        return list(tensors)
+    joined = torch.cat([tensor.flatten().to(tensors[0].device) for tensor in tensors]).cpu()
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def equal_pairs(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
+    """For each pair, whether the two have the same shape, dtype, device and values."""
+    answers, pending = [], {}
+    for i, (one, other) in enumerate(pairs):
+        alike = (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
+        answers.append(alike and one.is_cpu and torch.equal(one, other))
+        if alike and not one.is_cpu:
+            pending[i] = (one == other).all()
+    for i, equal in zip(pending, on_host(list(pending.values())), strict=True):
+        answers[i] = bool(equal)
+    return answers
 
 
 def nonfinite_rows(tensor: torch.Tensor) -> str | None:

@@ -5,7 +5,7 @@ The switches belong to the whole process. Other threads get full precision meanw
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -66,22 +66,27 @@ def _raise_products() -> Callable[[], None]:
     return restore
 
 
+def plain_operations(device: torch.device) -> AbstractContextManager[None]:
+    """Leave out cuDNN, or oneDNN if it would round; torch then uses its own operations.
+
+    cuDNN rounds to TF32 by default, hides a recurrent layer's weights in one node, and cannot
+    differentiate that layer in eval mode. oneDNN's switches cannot be put back exactly.
+    """
+    parts = (_BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn) if _HAS_SWITCHES else ()
+    if device.type == "cuda" or any(part.fp32_precision not in _FULL for part in parts):
+        return without_dnn_library(device)
+    return nullcontext()
+
+
 @contextmanager
-def full_convolutions(device: torch.device) -> Iterator[None]:
-    """Leave out cuDNN or oneDNN if it would round, as cuDNN does by default; torch then uses its
-    matrix products. Their own switches cannot be put back exactly. For one thread at a time."""
-    library = _BACKENDS.cudnn if device.type == "cuda" else _BACKENDS.mkldnn
-    if _HAS_SWITCHES:
-        lowered = any(part.fp32_precision not in _FULL for part in (library.conv, library.rnn))
-    else:
-        lowered = device.type == "cuda" and library.allow_tf32
-    if not (lowered and library.enabled):
-        yield
-        return
+def without_dnn_library(device: torch.device) -> Iterator[None]:
+    """Turn off cuDNN or oneDNN, whichever serves this device. For one thread at a time."""
+    on_gpu = device.type == "cuda"
+    before = (_BACKENDS.cudnn if on_gpu else _BACKENDS.mkldnn).enabled
     # The public attribute refuses once `torch.backends.disable_global_flags()` has been called.
-    enable = torch._C._set_cudnn_enabled if device.type == "cuda" else torch._C._set_mkldnn_enabled
-    enable(False)
+    enable = torch._C._set_cudnn_enabled if on_gpu else torch._C._set_mkldnn_enabled
     try:
+        enable(False)
         yield
     finally:
-        enable(True)
+        enable(before)

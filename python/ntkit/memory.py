@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -86,6 +87,15 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return torch.from_numpy(raw[start : start + size].view(f"f{dtype.itemsize}").reshape(shape))
 
 
+def ran_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. Torch's host allocator and CUDA's libraries raise a plain
+    RuntimeError, which only its text tells from any other."""
+    signs = "out of memory|can't allocate|bad_alloc|_ALLOC_FAILED"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None
+    )
+
+
 def return_freed_memory() -> None:
     """glibc keeps it otherwise."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
@@ -94,12 +104,13 @@ def return_freed_memory() -> None:
 
 def free_bytes(device: torch.device) -> int | None:
     """None if the device does not say."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if device.type != "cpu":
+    if device.type == "cpu":
+        return min([*_system_room(), *_cgroup_room()], default=None)
+    library: Any = getattr(torch, device.type, None)
+    if not hasattr(library, "mem_get_info"):
         return None
-    return min([*_system_room(), *_cgroup_room()], default=None)
+    cached = library.memory_reserved(device) - library.memory_allocated(device)
+    return library.mem_get_info(device)[0] + cached
 
 
 def format_bytes(size: float) -> str:
@@ -116,14 +127,14 @@ def _read(path: str) -> str:
         return os.fsdecode(file.readall())
 
 
-def _field(path: str, name: str) -> int | None:
-    found = re.search(rf"^{name}\s+(\d+)", _read(path), re.MULTILINE)
+def _field(text: str, name: str) -> int | None:
+    found = re.search(rf"^{name}\s+(\d+)", text, re.MULTILINE)
     return int(found[1]) if found else None
 
 
 def _system_room() -> list[int]:
     with suppress(OSError):
-        if (available := _field("/proc/meminfo", "MemAvailable:")) is not None:
+        if (available := _field(_read("/proc/meminfo"), "MemAvailable:")) is not None:
             return [available * 1024]
     try:  # Outside Linux, the installed memory has to do.
         return [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
@@ -131,10 +142,17 @@ def _system_room() -> list[int]:
         return []
 
 
-# By controller: its folder, the limit, the usage, and the part of the usage that can be reclaimed.
+# By controller: its folder, the limit, the usage, the page cache, and shared memory. The kernel
+# counts shared memory (/dev/shm, a DataLoader's batches) as cache, but cannot drop it.
 _CGROUP_FILES = {
-    "": ("", "memory.max", "memory.current", "file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
+    "": ("", "memory.max", "memory.current", "file", "shmem"),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_cache",
+        "total_shmem",
+    ),
 }
 
 
@@ -148,12 +166,13 @@ def _cgroup_room(root: str = "") -> list[int]:
     for _, controller, group in (line.split(":", 2) for line in memberships):
         if controller not in _CGROUP_FILES:
             continue
-        mount, limit, usage, cache = _CGROUP_FILES[controller]
+        mount, limit, usage, *counters = _CGROUP_FILES[controller]
         folder = f"{root}/sys/fs/cgroup/{mount}"
         for part in group.rstrip("/").split("/"):  # From the root down.
             folder += f"{part}/"
             with suppress(OSError, ValueError):  # No such group here, or its limit is "max".
                 if (most := int(_read(folder + limit))) < _NO_LIMIT:
-                    left = most - int(_read(folder + usage))
-                    room.append(max(left + (_field(f"{folder}memory.stat", cache) or 0), 0))
+                    left, counts = most - int(_read(folder + usage)), _read(f"{folder}memory.stat")
+                    cache, shared = (_field(counts, name) or 0 for name in counters)
+                    room.append(max(left + cache - shared, 0))
     return room

@@ -1,6 +1,7 @@
 """Started by test_ranks.py. Each rank compares its shard with the answer of one process."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -78,4 +79,7 @@ with ntkit.memory_budget(3e4):  # In the middle of a solver, when its factors ar
 net.layers[0].bias.data += RANK
 fails_everywhere(lambda: ntkit.top_eigenpairs(shard, 2), "has changed")
 print(f"rank {RANK} is done\n", end="", flush=True)
+del WORLD
+gc.collect()
 distributed.destroy_process_group()
+fails_everywhere(shard.trace, "has been destroyed")

@@ -220,3 +220,30 @@ def test_wrong_output(net, finish, kind, message):
 def test_wrong_use_of_a_kernel(net, call, kind, message):
     with refused(kind, message):
         call(ntkit.Kernel(net, X))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+        MemoryError(),
+        None,
+    ],
+)
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_running_out_of_memory_is_called_that(where, fault):
+    def fail(*_):
+        if fault is None:
+            torch.empty(2**50)
+        raise fault
+
+    def model(x):
+        y = layer(x).sin()
+        fail() if where == "forward" else y.register_hook(fail)
+        return y.cos()
+
+    layer = torch.nn.Linear(2, 1)
+    with pytest.raises(MemoryError, match=r"ran out of memory.*memory_budget") as caught:
+        ntkit.ntk(model, torch.ones(3, 2))
+    assert isinstance(caught.value, ntkit.NTKError)

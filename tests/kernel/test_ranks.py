@@ -3,8 +3,11 @@
 import json
 
 import numpy as np
+import pytest
+import torch
 
 from ntkit import cli
+from ntkit.kernel import ranks
 from oracle import points
 from tools import ROOT, torchrun
 
@@ -36,3 +39,12 @@ def test_the_command_shares_out_its_tiles(tmp_path):
     (tmp_path / "two.npy.partial").write_text("Only the first rank looks at this.")
     done = torchrun("-m", "--", "ntkit", *command, tmp_path / "two.npy")
     assert done.returncode != 0 and "missing or damaged" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "device"),
+    [("cpu:gloo,cuda:gloo", "cpu"), ("cuda:nccl,cpu:gloo", "cpu"), ("cuda:nccl", "cuda:3")],
+)
+def test_tensors_are_exchanged_where_the_group_has_a_backend(config, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert ranks._exchange_device(config) == torch.device(device)

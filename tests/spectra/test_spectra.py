@@ -8,6 +8,7 @@ import torch
 import ntkit
 import oracle
 from exact import exact_smallest_eigenvalue
+from ntkit.spectra import eigh
 from ntkit.spectra.floor import Rounding
 from ntkit.studies.spectrum import whole_spectrum
 from oracle import assert_close, points
@@ -95,3 +96,13 @@ def test_energy_and_modes_follow_the_eigenvectors():
     assert_close(spectrum.energy, (centred @ vectors) ** 2 / (centred @ centred), 1e-9)
     assert abs(spectrum.modes[1].ravel() @ vectors[:, -2]) == pytest.approx(1)
     assert image_spectrum(net, np.ones((6, 6))).energy is None
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_matrix_too_large_for_divide_and_conquer(overwrite, monkeypatch):
+    matrix = ntkit.ntk(ntkit.MLP([2, 9, 1], dtype=torch.float64), ntkit.grid(3, 3))
+    monkeypatch.setattr(eigh, "_MOST_DIVIDED_ROWS", 8)
+    monkeypatch.setattr(torch.linalg, "eigh", lambda _: pytest.fail("its workspace overflows"))
+    values, vectors = eigh.eigh(given := matrix.tril(), overwrite)
+    assert torch.allclose(vectors * values @ vectors.T, matrix)
+    assert overwrite or torch.equal(given, matrix.tril())

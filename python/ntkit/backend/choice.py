@@ -70,7 +70,7 @@ def choose_backend(name: str, device: torch.device) -> Backend:
     require_choice("ntk", "backend", name, ("auto", "cpu", "cuda", "torch"))
     if name == "torch":
         return Backend()
-    if name == "cuda" or (name == "auto" and device.type == "cuda"):
+    if name == "cuda" or (name == "auto" and device.type != "cpu"):
         try:
             return CudaBackend(gpu.open_gpu(device), named=name == "cuda")
         except gpu.Unusable as error:

@@ -17,7 +17,7 @@ from ntkit.bench import plain
 from ntkit.bench.meters import Gemms, compare, finished, median_seconds, with_peak
 from ntkit.bench.shapes import Shape
 from ntkit.kernel.function import ntk
-from ntkit.memory import free_bytes
+from ntkit.memory import free_bytes, ran_out_of_memory
 from ntkit.networks.mlp import MLP
 
 OURS, BLOCKED, FORMULA = "ntkit", "torch, blocked", "torch, as written"
@@ -76,8 +76,7 @@ def _excusing() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # On a CPU, torch's is a plain RuntimeError.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
+        if ran_out_of_memory(error):
             raise Excused(OUT_OF_MEMORY) from error
         raise
 

@@ -36,7 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with _budget(getattr(options, "memory", None)):
             return options.run(options) or 0
-    except (NTKError, MemoryError) as error:
+    except (NTKError, MemoryError, RuntimeError) as error:
+        from ntkit.memory import ran_out_of_memory
+
+        if not (isinstance(error, NTKError) or ran_out_of_memory(error)):
+            raise
         message = " ".join(str(error).splitlines()) or "out of memory."
         for caller in (
             "ntk",

@@ -8,7 +8,14 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from ntkit.cli.options import add_common_flags, add_network_flags, add_table_flags, positive, say
+from ntkit.cli.options import (
+    add_common_flags,
+    add_device_flag,
+    add_network_flags,
+    add_table_flags,
+    positive,
+    say,
+)
 
 if TYPE_CHECKING:
     from ntkit.studies.spectrum import Spectrum
@@ -28,6 +35,7 @@ def add_command(commands: Any) -> None:
     add("--dtype", choices=("float32", "float64"), help="default: float64; float32 if matrix-free")
     add("--out", type=Path, default="ntkit-spectrum", metavar="DIR", help="default: %(default)s")
     add_table_flags(parser)
+    add_device_flag(parser)
     add_common_flags(parser)
 
 
@@ -36,14 +44,14 @@ def _run(options: argparse.Namespace) -> None:
     import torch
 
     from ntkit.arrays import as_dtype
-    from ntkit.cli.inputs import name_of, network_of, require_other, signal_of
+    from ntkit.cli.inputs import device_of, name_of, network_of, require_other, signal_of
     from ntkit.errors import NTKValueError
     from ntkit.io.results import as_json, prepare_folder, replacing, write_figure
     from ntkit.plots.spectrum import spectrum_figure
     from ntkit.studies.spectrum import takes_all, whole_spectrum, with_relu
     from ntkit.studies.spectrum_top import top_of_spectrum
 
-    start, size = perf_counter(), options.size
+    start, size, device = perf_counter(), options.size, device_of(options)
     files = {"eigenvalues": options.out / "eigenvalues.npy", "figure": options.out / "spectrum.png"}
     for path in files.values():
         require_other(path, options)
@@ -52,9 +60,9 @@ def _run(options: argparse.Namespace) -> None:
     signal = signal_of(options, side=size or 64, square=True, samples=size or 4096, rows=size)
     rows, values = len(signal.x), None if signal.y is None else signal.y[:, 0]
     top = options.top or min(8, rows)
-    whole = takes_all(rows, as_dtype(options.dtype or "float64", "spectrum"), options.top)
+    whole = takes_all(rows, as_dtype(options.dtype or "float64", "spectrum"), device, options.top)
     precision = options.dtype or ("float64" if whole else "float32")
-    x = torch.from_numpy(signal.x).to(as_dtype(precision, "spectrum"))
+    x = torch.from_numpy(signal.x).to(device, as_dtype(precision, "spectrum"))
     with redirect_stdout(sys.stderr):  # A user's model may print.
         networks = [network_of(options, x, x.dtype)]
         if options.model is None and options.weights is None:

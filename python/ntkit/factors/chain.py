@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.nn.modules import module as all_modules
 from torch.overrides import TorchFunctionMode
 
+from ntkit.arrays import on_host
 from ntkit.factors.isolation import Attributes, python_random_state
 from ntkit.networks.activations import ACTIVATIONS
 
@@ -188,7 +189,18 @@ def _trace(model: nn.Module) -> list[Layer] | None:
         output = output[0]
     if trace.refused or id(output) not in trace.stand_ins or id(output) in trace.wrapped:
         return None
-    return list(trace.stand_ins[id(output)][1])
+    return _with_numbers(trace.stand_ins[id(output)][1])
+
+
+def _with_numbers(layers: _Layers) -> list[Layer] | None:
+    """Read the factors that are kept as tensors, all in one wait for their device."""
+    factors: list[Any] = [layer.s for layer in layers]
+    read = iter(on_host([s for s in factors if isinstance(s, Tensor)]))
+    plain = [
+        layer._replace(s=float(next(read))) if isinstance(layer.s, Tensor) else layer
+        for layer in layers
+    ]
+    return plain if all(math.isfinite(layer.frequency) for layer in plain) else None
 
 
 def _expect(condition: bool) -> None:
@@ -235,11 +247,12 @@ def _add_bias(layers: _Layers, bias: Tensor) -> _Layers:
 def _scale(layers: _Layers, s: float | Tensor) -> _Layers:
     last = layers[-1]
     if isinstance(s, Tensor):  # A constant that is kept as a buffer.
-        _expect(s.ndim == 0 and not s.requires_grad)
-        s = s.item()
-    _expect(isinstance(s, int | float) and math.isfinite(s))
+        _expect(s.ndim == 0 and not s.requires_grad and not s.is_complex() and not s.is_meta)
+    else:
+        _expect(isinstance(s, int | float))
+        s = float(s)
     _expect(last.s is None and last.activation is None)
-    return (*layers[:-1], last._replace(s=float(s)))
+    return (*layers[:-1], last._replace(s=s))  # type: ignore[arg-type]  # See _with_numbers.
 
 
 def _activation(name: str) -> Callable[[_Layers], _Layers]:

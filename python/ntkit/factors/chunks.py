@@ -8,9 +8,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ntkit.arrays import nearly_equal, require_finite
+from ntkit.arrays import equal_pairs, nearly_equal
 from ntkit.errors import NTKError, NTKMemoryError, NTKValueError
-from ntkit.factors.inputs import part_of, without_leading_one
+from ntkit.factors.inputs import part_of, require_finite_input, without_leading_one
 from ntkit.factors.isolation import ordinary_torch
 from ntkit.factors.jacobian import Factors, ParameterFactors
 from ntkit.factors.meter import OverBudget
@@ -67,13 +67,9 @@ class Recomputed(Factors):
         return self.chunk(samples)
 
     def chunk(self, samples: slice) -> Factors:
-        for name, now, then in self.values:
-            same_kind = (now.dtype, now.device, now.requires_grad) == (
-                then.dtype,
-                then.device,
-                then.requires_grad,
-            )
-            if not (same_kind and torch.equal(now, then)):
+        equal = equal_pairs([(now, then) for _, now, then in self.values])
+        for (name, now, then), same in zip(self.values, equal, strict=True):
+            if not same or now.requires_grad != then.requires_grad:
                 raise _changed(f"'{name}'")
         factors = self.evaluate(part_of(self.x, samples), float("inf"), True)
         if not self.agrees(factors, samples):
@@ -94,7 +90,7 @@ def in_chunks(
     """Goes through every chunk once, so that any fault is found now. `per_sample` is in bytes. A
     plain `chain` is decided by its parameters alone."""
     x = x.detach().clone()
-    require_finite(without_leading_one(x), "ntk", name)
+    require_finite_input(x, name)
     size = samples = len(without_leading_one(x))
     why = (
         f"The factors of {samples:,} samples need at least {format_bytes(per_sample * samples)}, "

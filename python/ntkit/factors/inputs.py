@@ -16,11 +16,16 @@ def part_of(x: Tensor, samples: slice) -> Tensor:
     return x[:, samples] if x.ndim > 2 and len(x) == 1 else x[samples]
 
 
+def require_finite_input(x: Tensor, name: str) -> None:
+    require_finite(without_leading_one(x.detach()), "ntk", name)
+
+
 def copy_input(x: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """A finite, contiguous copy, which the model may overwrite and the factors may keep."""
+    """Return a contiguous copy of a finite x, which the model may overwrite and the factors may
+    keep."""
     copy = x.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-    if fault := nonfinite_rows(without_leading_one(copy)):
-        require_finite(without_leading_one(x.detach()), "ntk", name)
+    narrowed = (x.dtype, dtype) == (torch.float64, torch.float32)
+    if narrowed and (fault := nonfinite_rows(without_leading_one(copy))):
         raise NTKValueError(
             f"ntk: {name} is too large for {dtype_name(dtype)}, where it has {fault}. "
             "Use dtype=torch.float64."

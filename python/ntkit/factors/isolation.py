@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ntkit.arrays import equal_pairs
 from ntkit.full_precision import FULL_PRODUCTS
 
 # Held while a model is read or evaluated: its tensors may be swapped, and the random state is
@@ -186,10 +187,12 @@ class Borrowed:
             if any(now is not then.get(key) for key, now in table.items()):
                 self._attributes.keep_changes_since(table, then)
         self._attributes.restore()
-        for parameter, memory, values in reversed(self._values):
+        held = self._values[::-1]
+        equal = equal_pairs([(memory, values) for _, memory, values in held])
+        for (parameter, memory, values), same in zip(held, equal, strict=True):
             if parameter.data_ptr() != memory.data_ptr():
                 parameter.data = memory
-            if not torch.equal(memory, values):
+            if not same:
                 memory.copy_(values)
         for parameter, grad in reversed(self._grads):
             if parameter.grad is not grad:

@@ -15,12 +15,12 @@ from ntkit.factors.capture.route import Found, capture, capture_output
 from ntkit.factors.chain import recognise_chain
 from ntkit.factors.chunks import Evaluate, in_chunks, too_large
 from ntkit.factors.finite import require_finite_kernel
-from ntkit.factors.inputs import copy_input, part_of, without_leading_one
+from ntkit.factors.inputs import copy_input, part_of, require_finite_input, without_leading_one
 from ntkit.factors.isolation import MODEL_LOCK, ordinary_torch
 from ntkit.factors.jacobian import Factors
 from ntkit.factors.meter import Meter, OverBudget
 from ntkit.factors.parameters import Params, Selection
-from ntkit.full_precision import full_convolutions
+from ntkit.full_precision import plain_operations
 from ntkit.memory import chosen_budget, working_budget
 
 _WHOLE_SHARE = 0.75  # Of the memory budget, which also has to hold temporaries.
@@ -147,7 +147,7 @@ class Source:
         selection, dtype = self._selection, self._factor_dtype
         with MODEL_LOCK, ordinary_torch(x.device):
             if self._chain is None:
-                with full_convolutions(x.device):
+                with plain_operations(x.device):
                     found, output = capture(
                         self._model, x, name, selection, dtype, self._convert, share, probed
                     )
@@ -156,6 +156,7 @@ class Source:
             else:
                 assert dtype is not None
                 Meter(len(x), dtype, x.device, share).reserve(sweep.numbers_per_sample(self._chain))
+                require_finite_input(x, name)
                 x = copy_input(x, dtype, name)
                 found, output = sweep.sweep(self._chain, x, selection, arithmetic)
             return self._label(found, output)
@@ -163,7 +164,7 @@ class Source:
     def of_output(self, output: Tensor) -> Factors:
         """The factors of an output, (samples, outputs), that still has its graph."""
         try:
-            with MODEL_LOCK, ordinary_torch(output.device), full_convolutions(output.device):
+            with MODEL_LOCK, ordinary_torch(output.device), plain_operations(output.device):
                 factors = self._label(*capture_output(output, self._selection))
         except OverBudget as over:
             raise too_large(over.per_sample * len(output), "these samples", output.device) from None

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ntkit.arrays import on_host
 from ntkit.factors.terms import Side, Term
 
 _BLOCK_ENTRIES = 2**21
@@ -39,9 +40,13 @@ def _sparse_rows(terms: Sequence[Term], dtype: torch.dtype) -> tuple[Any, Any]:
     """Both sides, with the terms' positions one after another."""
     from scipy import sparse
 
+    sides = [side for term in terms for side in (term.left, term.right)]
+    sides = list(map(Side, *(on_host(tensors) for tensors in zip(*sides, strict=True))))
+    lefts, rights = sides[::2], sides[1::2]
+
     def matrix(side: Side, width: int) -> Any:
-        values = side.backprops.to("cpu", dtype, copy=True).flatten(0, 1)
-        positions = side.features.cpu().expand(side.backprops.shape).flatten().clone()
+        values = side.backprops.to(dtype, copy=True).flatten(0, 1)
+        positions = side.features.expand(side.backprops.shape).flatten().clone()
         starts = np.arange(len(values) + 1) * values.shape[1]
         rows = sparse.csr_array(
             (values.flatten().numpy(), positions.numpy(), starts), (len(values), width)
@@ -50,8 +55,7 @@ def _sparse_rows(terms: Sequence[Term], dtype: torch.dtype) -> tuple[Any, Any]:
         rows.eliminate_zeros()
         return rows
 
-    widths = [1 + int(max(term.left.features.max(), term.right.features.max())) for term in terms]
-    left = sparse.hstack(list(map(matrix, (term.left for term in terms), widths)), "csr")
-    right = sparse.hstack(list(map(matrix, (term.right for term in terms), widths)), "csr")
+    widths = [1 + int(max(a[0].max(), b[0].max())) for a, b in zip(lefts, rights, strict=True)]
+    left, right = (sparse.hstack(list(map(matrix, own, widths)), "csr") for own in (lefts, rights))
     left.sort_indices()
     return left, right

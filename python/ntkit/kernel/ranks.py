@@ -1,5 +1,6 @@
 """The processes that share a kernel: one, or the ranks of a torch.distributed group."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -47,12 +48,17 @@ class Ranks:
 
 class _Group(Ranks):
     def __init__(self, group: Any) -> None:
-        self._group = group
+        # Held weakly, so that destroying the group ends its threads. Those of gloo abort the
+        # process if they are still at work when Python exits.
+        self._reference = weakref.ref(group)
         self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
-        on_gpu = distributed.get_backend(group) == "nccl"
-        self._device = (
-            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        )
+        self._device = _exchange_device(distributed.get_backend_config(group))
+
+    @property
+    def _group(self) -> Any:
+        if (group := self._reference()) is None:
+            raise NTKValueError("Kernel: its process group has been destroyed.")
+        return group
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -72,13 +78,13 @@ class _Group(Ranks):
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        with _contact():
+        with self._contact():
             distributed.all_gather_object(values, value, self._group)
         return values
 
     def _exchange(self, collective: Any, tensor: Tensor, **options: int) -> Tensor:
         own = tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
-        with _contact():
+        with self._contact():
             collective(own, group=self._group, **options)
         return own.to(tensor.device)
 
@@ -92,16 +98,29 @@ class _Group(Ranks):
             rank, (kind, text) = next((i, fault) for i, fault in enumerate(faults) if fault)
             raise kind(f"{text} (on rank {rank})")
 
+    @contextmanager
+    def _contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            text = str(error).splitlines()[0]
+            hint = (
+                f" This rank exchanges through {self._device}. NCCL needs a GPU of its own for "
+                "each rank, chosen by torch.cuda.set_device."
+            )
+            raise NTKRuntimeError(
+                f"ntk: another rank has stopped, or cannot be reached ({text})."
+                + (hint if self._device.type == "cuda" else "")
+            ) from error
 
-@contextmanager
-def _contact() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        text = str(error).splitlines()[0]
-        raise NTKRuntimeError(
-            f"ntk: another rank has stopped, or cannot be reached ({text})."
-        ) from error
+
+def _exchange_device(config: str) -> torch.device:
+    """The host if the group has a backend for it, and otherwise this rank's current GPU. `config`
+    is such as "cpu:gloo,cuda:nccl", however the group's backend was named."""
+    kinds = [pair.partition(":")[0] for pair in config.split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return torch.device(kinds[0], getattr(torch, kinds[0]).current_device())
 
 
 def ranks_of(group: object) -> Ranks:

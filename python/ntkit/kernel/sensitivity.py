@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from ntkit.backend.portable import Backend
 from ntkit.errors import NTKError
+from ntkit.factors.inputs import without_leading_one
 from ntkit.factors.isolation import MODEL_LOCK
 from ntkit.factors.jacobian import Factors
 from ntkit.factors.source import Source
@@ -19,6 +20,8 @@ from ntkit.kernel.matrix_free import pull_through
 _NUDGED_SAFETY = 8
 _WIDENED_SAFETY = 2  # This is the error itself, seen through a few probes.
 _PROBES = 4
+
+_Change = Callable[[Tensor, bool], Tensor]  # From a tensor's values, and whether it is trainable.
 
 
 class Recipe:
@@ -40,7 +43,7 @@ class Recipe:
         v = _signs((*factors.output.shape, _PROBES), generator, factors.device)
         first = pull_through(factors, v, self._backend.products)
 
-        def distance(x: Tensor, dtype: torch.dtype, change: Callable[[Tensor], Tensor]) -> float:
+        def distance(x: Tensor, dtype: torch.dtype, change: _Change) -> float:
             """Random signs probe the Frobenius norm."""
             with MODEL_LOCK, self._as_it_was(dtype, change):
                 moved = self.source.at(dtype).factors(x, "x", self._backend)
@@ -56,22 +59,34 @@ class Recipe:
                 steps = torch.where(values % 1 == 0, 1.5 + steps / 2, steps)
             return values * (1 + torch.finfo(dtype).eps * steps)
 
+        def nudged_weights(values: Tensor, trainable: bool) -> Tensor:
+            return nudged(values) if trainable else values
+
+        def nudged_all(values: Tensor, _: bool) -> Tensor:
+            return nudged(values)
+
         wide = dtype if not self.x.is_floating_point() else torch.promote_types(self.x.dtype, dtype)
-        try:
-            error = _NUDGED_SAFETY * distance(nudged(self.x.double()).to(wide), dtype, nudged)
-        except NTKError:  # The model wants its whole numbers as they are.
-            error = _NUDGED_SAFETY * distance(self.x, dtype, nudged)
+        moved_x = _within_range(nudged(self.x.double()).to(wide), self.x.to(wide))
+        error = None
+        # The model may need its whole numbers, or the bounds that it keeps in buffers, as they are.
+        for x in (moved_x, self.x):
+            with _if_the_model_allows():
+                error = _NUDGED_SAFETY * distance(x, dtype, nudged_all)
+                break
+        if error is None:
+            error = _NUDGED_SAFETY * distance(self.x, dtype, nudged_weights)
         if dtype == torch.float32:
-            with suppress(NTKError):
-                error = max(error, _WIDENED_SAFETY * distance(self.x, torch.float64, torch.clone))
+            with _if_the_model_allows():
+                widened = distance(self.x, torch.float64, lambda values, _: values.clone())
+                error = max(error, _WIDENED_SAFETY * widened)
         return error
 
     @contextmanager
-    def _as_it_was(self, dtype: torch.dtype, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    def _as_it_was(self, dtype: torch.dtype, change: _Change) -> Iterator[None]:
         before = [(tensor.data, tensor.requires_grad) for tensor, _, _ in self._values]
         try:
             for tensor, values, trainable in self._values:
-                tensor.data = change(values).to(
+                tensor.data = change(values, trainable).to(
                     dtype.to_complex() if values.is_complex() else dtype
                 )
                 _set_trainable(tensor, trainable)
@@ -80,6 +95,24 @@ class Recipe:
             for (tensor, _, _), (data, trainable) in zip(self._values, before, strict=True):
                 tensor.data = data
                 _set_trainable(tensor, trainable)
+
+
+@contextmanager
+def _if_the_model_allows() -> Iterator[None]:
+    """A lack of memory is still raised, as passing over it would weaken the bound."""
+    try:
+        yield
+    except NTKError as error:
+        if isinstance(error, MemoryError):
+            raise
+
+
+def _within_range(moved: Tensor, x: Tensor) -> Tensor:
+    """Keep each coordinate within the range that it has in x, outside which a feature grid has no
+    cell; unless so many lie at its ends that too little would move."""
+    rows = without_leading_one(x)
+    inside = moved.clamp(rows.amin(0), rows.amax(0))
+    return torch.where(2 * (inside != x).sum() >= (moved != x).sum(), inside, moved)
 
 
 def _set_trainable(tensor: Tensor, trainable: bool) -> None:

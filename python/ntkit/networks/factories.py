@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ntkit.arrays import dtype_name
 from ntkit.errors import NTKTypeError, NTKValueError
+from ntkit.index_guard import indices_in_range
 
 Factory: TypeAlias = Callable[..., nn.Module] | nn.Module
 
@@ -55,7 +56,8 @@ def convert(model: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Mo
 
     for module in model.modules():
         for tensor in _held(module):
-            tensor.data = converted(tensor.data)
+            moved = converted(tensor.data).requires_grad_(tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, moved)
     return model._apply(converted)
 
 
@@ -92,7 +94,8 @@ class Rows(nn.Module):
 def outputs_on(caller: str, model: nn.Module, x: Tensor) -> int:
     """How many it has. This is also the place where a model that does not fit the data says so."""
     try:
-        return int(Rows(model)(x).shape[1])
+        with indices_in_range(x.device):
+            return int(Rows(model)(x).shape[1])
     except (NTKTypeError, NTKValueError):
         raise
     except Exception as error:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntkit.arrays import FLOATS, Array, as_tensor, dtype_name, like, require_finite
+from ntkit.arrays import FLOATS, Array, as_tensor, like, require_finite
 from ntkit.errors import NTKValueError
 from ntkit.kernel.operator import Kernel
-from ntkit.memory import require_memory
+from ntkit.memory import allocate
+from ntkit.spectra.eigh import eigvalsh, require_solver_memory, solver_device
 
 _BAND = 1024  # Rows compared at a time, so that the symmetry check needs no second matrix.
 
@@ -24,9 +25,20 @@ def eigenvalues(kernel: Kernel | Array) -> Any:
     """
     if isinstance(kernel, Kernel):
         kernel._require_whole("eigenvalues")
-        require_solver_memory("eigenvalues", kernel.shape[0], 2, kernel.dtype, kernel.device)
-        return kernel._give(torch.linalg.eigvalsh(kernel._dense()))
-    return like(torch.linalg.eigvalsh(checked_matrix(kernel, "eigenvalues", copies=1)), kernel)
+        return kernel._give(
+            eigvalsh(dense_to_diagonalise(kernel, "eigenvalues", 2)).to(kernel.device)
+        )
+    return like(eigvalsh(checked_matrix(kernel, "eigenvalues", copies=1)), kernel)
+
+
+def dense_to_diagonalise(kernel: Kernel, caller: str, matrices: int) -> Tensor:
+    """Form the kernel where it will be diagonalised: a GPU sends it to the host block by block if
+    it cannot do that itself. `matrices` is as for `require_solver_memory`."""
+    where = solver_device(kernel.shape[0], kernel.dtype, kernel.device, held=1)
+    require_solver_memory(caller, kernel.shape[0], matrices, kernel.dtype, where)
+    return kernel._dense(
+        None if where == kernel.device else allocate(kernel.shape, kernel.dtype, where)
+    )
 
 
 def checked_matrix(given: object, caller: str, copies: int) -> Tensor:
@@ -42,13 +54,6 @@ def checked_matrix(given: object, caller: str, copies: int) -> Tensor:
     require_finite(matrix, caller, "the matrix")
     _require_symmetric(matrix, caller)
     return matrix
-
-
-def require_solver_memory(
-    caller: str, rows: int, matrices: int, dtype: torch.dtype, device: torch.device
-) -> None:
-    what = f"{caller}: the spectrum of a {rows:,} × {rows:,} {dtype_name(dtype)} kernel"
-    require_memory(matrices * rows * rows * dtype.itemsize, device, what, "Use fewer points.")
 
 
 def _require_symmetric(matrix: Tensor, caller: str) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ntkit.arrays import Array
 from ntkit.errors import NTKMemoryError, NTKValueError, require_count
 from ntkit.kernel.operator import Kernel
+from ntkit.spectra.eigh import eigvalsh
 from ntkit.spectra.operators import Operator, as_operator
 
 Floats = NDArray[np.float64]
@@ -71,7 +72,7 @@ def spectral_density(
     operator.ranks.require_same(settings, f"{caller}: every rank must pass the same arguments.")
     size, products = operator.size, probes * steps
     if operator.fits(2) and 4 * size**3 <= max(products * operator.product_cost(), 1e9):
-        values = torch.linalg.eigvalsh(operator.dense()).cpu().numpy()
+        values = eigvalsh(operator.dense()).cpu().numpy()
         edges = _edges(values[0], values[-1], bins, operator)
         counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0].astype(np.float64)
         errors, converged = np.zeros_like(counts), True

@@ -8,10 +8,10 @@ number of pairs finds every copy of a repeated eigenvalue, which ARPACK's single
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ntkit.kernel.ranks import Ranks
+from ntkit.spectra.eigh import eigh
 
 _NARROWEST = 4
 _FEWEST_STEPS = 5
@@ -47,9 +47,7 @@ def largest_pairs(
         basis[:, added], images[:, added] = new, times(new)
         products += new.shape[1]
         projected[added, :size] = ranks.inner(images[:, added], basis[:, :size])
-        values, mixes = (
-            ranks.from_first(t.flip(-1)) for t in torch.linalg.eigh(projected[:size, :size])
-        )
+        values, mixes = (ranks.from_first(t.flip(-1)) for t in eigh(projected[:size, :size]))
 
         vectors = basis[:, :size] @ mixes[:, :working]
         errors = (images[:, :size] @ mixes[:, :working]).addcmul_(
@@ -83,6 +81,6 @@ def _orthonormal(vectors: Tensor, against: Tensor, ranks: Ranks) -> Tensor:
     for least in (1e-14, 1e-2):
         vectors = vectors / ranks.norms(vectors).clamp(min=1e-300)
         vectors = vectors - against @ ranks.inner(against, vectors)
-        sizes, mixes = map(ranks.from_first, torch.linalg.eigh(ranks.inner(vectors, vectors)))
+        sizes, mixes = map(ranks.from_first, eigh(ranks.inner(vectors, vectors)))
         vectors = vectors @ (mixes * sizes.clamp(min=least).rsqrt())[:, sizes > least]
     return vectors

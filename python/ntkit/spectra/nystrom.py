@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ntkit.spectra.eigh import eigh
 from ntkit.spectra.operators import Operator
 
 _MOST_COLUMNS = 2048  # Their setting up costs about as much as forty products.
@@ -56,7 +57,7 @@ def _preconditioner(operator: Operator, ridge: float, seed: int) -> Callable[[Te
     )
     here = (own >= 0) & (own < len(tall))
     corner[here] = tall[own[here]]
-    values, vectors = map(ranks.from_first, torch.linalg.eigh(ranks.sum(corner)))
+    values, vectors = map(ranks.from_first, eigh(ranks.sum(corner)))
     if not (kept := values > 1e-11 * values[-1].clamp(min=0)).any():
         return torch.clone
     whitening = vectors[:, kept] * values[kept].rsqrt()
@@ -64,7 +65,7 @@ def _preconditioner(operator: Operator, ridge: float, seed: int) -> Callable[[Te
         block[:, : whitening.shape[1]] = block @ whitening
     tall = tall[:, : whitening.shape[1]]
 
-    values, vectors = map(ranks.from_first, torch.linalg.eigh(ranks.inner(tall, tall)))
+    values, vectors = map(ranks.from_first, eigh(ranks.inner(tall, tall)))
     shift = ridge + max(float(values[0]), 1e-11 * float(values[-1]))
     middle = vectors / (values.clamp(min=0) + shift) @ vectors.T
     return lambda columns: columns - tall @ (middle @ ranks.inner(tall, columns))

@@ -17,7 +17,7 @@ from ntkit.factors.parameters import Params
 from ntkit.factors.source import Source
 from ntkit.kernel.dense import assemble
 from ntkit.kernel.matrix_free import product
-from ntkit.spectra.dense import require_solver_memory
+from ntkit.spectra.eigh import eigh, require_solver_memory
 
 
 class Prediction(NamedTuple):
@@ -35,7 +35,7 @@ class Modes:
 
     @staticmethod
     def of(matrix: Tensor, ridge: float) -> "Modes":
-        values, vectors = torch.linalg.eigh(matrix.double())
+        values, vectors = eigh(matrix.double())
         largest = float(values[-1]) if len(values) else 0.0
         floor = torch.finfo(matrix.dtype).eps * (math.sqrt(len(values)) + 8) * largest
         return Modes(values.clamp(min=0) + ridge, vectors, floor if ridge == 0 else 0.0)

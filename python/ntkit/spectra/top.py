@@ -9,6 +9,7 @@ from torch import Tensor
 from ntkit.arrays import Array
 from ntkit.errors import NTKMemoryError, require_count, require_number, warn
 from ntkit.kernel.operator import Kernel
+from ntkit.spectra.eigh import eigh
 from ntkit.spectra.krylov import RitzPairs, largest_pairs
 from ntkit.spectra.operators import Operator, as_operator
 
@@ -116,5 +117,5 @@ def top_pairs(
 
 
 def _from_all(matrix: Tensor, k: int) -> RitzPairs:
-    values, vectors = (t[..., -k:].flip(-1) for t in torch.linalg.eigh(matrix))
+    values, vectors = (t[..., -k:].flip(-1) for t in eigh(matrix))
     return RitzPairs(values, vectors, (matrix @ vectors - vectors * values).norm(dim=0), True)

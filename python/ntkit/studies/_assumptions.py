@@ -14,6 +14,7 @@ from ntkit.kernel.progress import ProgressOption
 from ntkit.networks.activations import ACTIVATIONS
 from ntkit.networks.factories import Factory
 from ntkit.networks.mlp import MLP
+from ntkit.spectra.eigh import eigvalsh
 from ntkit.studies.exponents import fit_exponent, left_out_note
 from ntkit.studies.families import Families
 from ntkit.studies.points import Population
@@ -110,7 +111,7 @@ def _measure(run: Run) -> list[Row]:
 def _largest_norm(jacobians: Tensor) -> float:
     """The spectral norm, through the smaller Gram matrix."""
     wide = jacobians if jacobians.shape[1] <= jacobians.shape[2] else jacobians.mT
-    return math.sqrt(max(float(torch.linalg.eigvalsh(wide @ wide.mT)[:, -1].max()), 0.0))
+    return math.sqrt(max(float(eigvalsh(wide @ wide.mT)[:, -1].max()), 0.0))
 
 
 @torch.no_grad()

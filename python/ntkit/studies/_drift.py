@@ -13,7 +13,7 @@ from ntkit.errors import NTKValueError, require_count, require_number
 from ntkit.kernel.operator import Kernel
 from ntkit.kernel.progress import ProgressOption
 from ntkit.networks.factories import Factory
-from ntkit.spectra.dense import require_solver_memory
+from ntkit.spectra.eigh import require_solver_memory
 from ntkit.spectra.prediction import Modes
 from ntkit.spectra.smallest import min_eigenvalue
 from ntkit.spectra.top import top_eigenpairs

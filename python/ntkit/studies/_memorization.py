@@ -14,7 +14,7 @@ from ntkit.factors.jacobian import real_size
 from ntkit.kernel.operator import Kernel
 from ntkit.kernel.progress import ProgressOption
 from ntkit.networks.factories import Factory
-from ntkit.spectra.dense import require_solver_memory
+from ntkit.spectra.eigh import require_solver_memory
 from ntkit.spectra.smallest import min_eigenvalue
 from ntkit.studies.construction import direction, doubled
 from ntkit.studies.families import Families

@@ -13,11 +13,14 @@ from ntkit.errors import NTKValueError
 from ntkit.kernel.operator import Kernel
 from ntkit.memory import require_memory, working_budget
 from ntkit.networks.mlp import MLP
+from ntkit.spectra.dense import dense_to_diagonalise
+from ntkit.spectra.eigh import eigh, solver_device
 from ntkit.spectra.floor import Estimate, Rounding, condition_number
 from ntkit.spectra.operators import as_operator
 from ntkit.spectra.smallest import estimate_of, zero
 
 _QUICK_ROWS = 64 * 64  # Up to here, every eigenvalue takes seconds.
+_MATRICES = 3  # The kernel, which becomes the eigenvectors, and LAPACK's workspace.
 _CPU = torch.device("cpu")
 
 
@@ -48,13 +51,13 @@ class Spectrum:
     rest: Rest | None = None  # If `eigenvalues` and `energy` hold the top alone.
 
 
-def takes_all(rows: int, dtype: torch.dtype, top: int | None) -> bool:
+def takes_all(rows: int, dtype: torch.dtype, device: torch.device, top: int | None) -> bool:
     """Whether to find every eigenvalue, and not just the `top`."""
     if top is not None and top > rows:
         raise NTKValueError(f"spectrum: --top {top} is more than the {rows:,} points.")
     require_memory(1000 * rows, _CPU, f"spectrum: a study of {rows:,} points", "Lower --size.")
-    # The kernel, which becomes the eigenvectors, and LAPACK's workspace of two more.
-    fits = 3 * rows * rows * dtype.itemsize <= working_budget(_CPU, share=1.0)
+    on_gpu = solver_device(rows, dtype, device, held=1) != _CPU
+    fits = on_gpu or _MATRICES * rows * rows * dtype.itemsize <= working_budget(_CPU, share=1.0)
     return fits and (top is None or rows <= max(_QUICK_ROWS, 10 * top))
 
 
@@ -64,7 +67,8 @@ def with_relu(
     """The network and then, unless it is one, a ReLU network that is otherwise made alike."""
     if described(net)[0] == "relu":
         return [net]
-    return [net, MLP([x.shape[1], *widths, 1], "relu", None, init, seed=seed, dtype=x.dtype)]
+    relu = MLP([x.shape[1], *widths, 1], "relu", None, init, seed=seed, dtype=x.dtype)
+    return [net, relu.to(x.device)]
 
 
 def described(net: nn.Module) -> tuple[str, float | None]:
@@ -79,28 +83,24 @@ def whole_spectrum(
     top: int,
 ) -> Spectrum:
     """Of the sum of the outputs' kernels. `report` is told each step as it starts."""
-    from scipy.linalg import eigh
-
     name, s = described(net)
     report(f"{name}: assembling the {len(x):,} × {len(x):,} kernel")
     start = perf_counter()
     kernel = Kernel(net, x, outputs="trace")
-    matrix = kernel.dense().numpy()
+    matrix = dense_to_diagonalise(kernel, "spectrum", _MATRICES)
+    trace = float(matrix.diagonal().sum(dtype=torch.float64))  # This waits for a GPU.
     kernel_seconds = perf_counter() - start
-    trace = float(np.trace(matrix, dtype=np.float64))
     operator, backend = as_operator(kernel, "spectrum"), kernel._backend
     cause, in_factors = operator.singular(), operator.factor_error()
 
     report(f"{name}: finding its eigenvalues")
-    driver = "evd" if len(x) > 1 else "ev"  # SciPy 1.11 sizes evd's workspace wrongly for one row.
-    # The transpose is the same matrix in the order that LAPACK can overwrite.
-    values, vectors = eigh(matrix.T, overwrite_a=True, check_finite=False, driver=driver)
-    values = values.astype(np.float64)
+    computed, vectors = eigh(matrix, overwrite=True)
+    values = computed.cpu().double().numpy()
     least, largest = float(values[0]), float(values[-1])
     rounding = Rounding.of(len(x), largest, trace, torch.finfo(x.dtype).eps, in_factors)
     smallest = zero(cause) if cause else estimate_of(least, least, rounding, operator)
 
-    modes = vectors[:, : -top - 1 : -1].T.astype(np.float64)
+    modes = vectors[:, -top:].flip(1).T.cpu().double().numpy()
     for mode in modes:  # LAPACK's signs are arbitrary.
         mode *= np.sign(mode[np.abs(mode).argmax()])
     return Spectrum(
@@ -128,9 +128,7 @@ def variation(signal: NDArray[np.float64] | None) -> NDArray[np.float64] | None:
     return signal / np.linalg.norm(signal)
 
 
-def energy_along(
-    signal: NDArray[np.float64] | None, vectors: NDArray[np.floating]
-) -> NDArray[np.float64] | None:
-    return (
-        None if signal is None else (signal.astype(vectors.dtype) @ vectors).astype(np.float64) ** 2
-    )
+def energy_along(signal: NDArray[np.float64] | None, vectors: Tensor) -> NDArray[np.float64] | None:
+    if signal is None:
+        return None
+    return (torch.from_numpy(signal).to(vectors) @ vectors).cpu().double().square().numpy()

@@ -47,11 +47,12 @@ def top_of_spectrum(
     pairs = top_pairs(operator, top, heard=counting(f"finding the top {top}"))
     if not pairs.converged:
         report(f"{name}: the top eigenpairs have not converged, and are rough")
-    values, vectors = pairs.values.flip(0).numpy(), pairs.vectors.flip(1).numpy()
+    values, vectors = pairs.values.flip(0).cpu().numpy(), pairs.vectors.cpu()
     largest, signal = float(values[-1]), variation(target)
 
     starts = operator.random(_PROBES, seed=0, signs=True)
-    starts = starts if signal is None else torch.cat([starts, torch.from_numpy(signal)[:, None]], 1)
+    if signal is not None:
+        starts = torch.cat([starts, torch.from_numpy(signal).to(x.device)[:, None]], 1)
     measures = lanczos(operator, starts, _STEPS, counting("sampling the rest"))
     least = Estimate(math.nan, 0.0, largest, False, "not looked for")
     if bottom:
@@ -78,8 +79,8 @@ def top_of_spectrum(
         smallest=least,
         condition=condition_number(largest, at_top, least),
         trace=trace,
-        modes=vectors[:, ::-1].T,
-        energy=energy_along(signal, vectors),
+        modes=vectors.T.numpy(),
+        energy=energy_along(signal, vectors.flip(1)),
         backend=kernel._backend.label,
         kernel_seconds=kernel_seconds,
         rest=Rest(thresholds, counts, None if signal is None else _above(measures[-1], thresholds)),

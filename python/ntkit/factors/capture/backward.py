@@ -38,7 +38,7 @@ def differentiate(
             retain_graph=True,
             allow_unused=True,
         )
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         raise backward_failure(error) from error
 
 
@@ -50,9 +50,15 @@ def flat_gradients(leaves: Sequence[Tensor], gradients: Sequence[Tensor | None])
 
 
 def random_cotangent(output: Tensor) -> Tensor:
-    """Of either sign and never small; not just ±1, with which two outputs could cancel."""
-    drawn = torch.randn(output.shape, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
-    return (drawn + drawn.sign()).to(output.device, output.dtype)
+    """Return fixed pseudo-random numbers shaped like `output`, of either sign and of size 1 to 2.
+
+    Just ±1 would let two outputs cancel. They are a hash of their position, made on the device, as
+    a copy from a generator on the host would wait for it.
+    """
+    dtype = output.dtype if output.is_floating_point() else torch.float32
+    places = torch.arange(1, output.numel() + 1, dtype=dtype, device=output.device)
+    drawn = places.square_().sin_().mul_(16).frac_()
+    return drawn.add_(torch.ones_like(drawn).copysign_(drawn)).view(output.shape)
 
 
 def output_backprops(run: Run, dtype: torch.dtype) -> list[Tensor]:
@@ -63,7 +69,7 @@ def output_backprops(run: Run, dtype: torch.dtype) -> list[Tensor]:
     passes = []
     for output in range(run.output.shape[1]):
         cotangent = torch.zeros_like(run.output)
-        cotangent[:, output] = 1
+        cotangent[:, output].fill_(1)
         passes.append(pull_back(run, cotangent)[0])
 
     stacked: dict[object, Tensor] = {}

@@ -17,8 +17,9 @@ from torch.autograd.graph import GradientEdge
 from ntkit.factors.capture import rules
 from ntkit.factors.capture.graph import ROW_WISE
 from ntkit.factors.capture.lookups import LOOKUPS, PARTS, positions_taken
+from ntkit.factors.capture.merging import consolidate
 from ntkit.factors.capture.sites import ELEMENTWISE
-from ntkit.factors.capture.uses import consolidate, real_uses, through_view
+from ntkit.factors.capture.uses import real_uses, through_view
 from ntkit.factors.capture.views import Shared, View, long_shape, signed
 from ntkit.factors.jacobian import (
     Gradient,
@@ -72,19 +73,17 @@ class Carrier:
             if uses and wanted and not (self._carry(value, uses) or self._step_back(value, uses)):
                 self._write_out(value, uses, wanted)
         found = {key: self._gradient(key, real_size(leaf)) for key, leaf in leaves.items()}
-        return {key: gradient for key, gradient in found.items() if gradient is not None}
+        return consolidate({key: g for key, g in found.items() if g is not None}, self._meter)
 
     def _gradient(self, key: int, size: int) -> Gradient | None:
         uses, projected = self._uses.get(key, []), self._projected.get(key, [])
         if len(projected) == 1 and not uses:
-            return consolidate(projected[0], self._meter)
+            return projected[0]
         for gradient in projected:
             self._meter.reserve(gradient.uses[0].backprops.shape[1] * size)
             uses.append(Use(None, gradient.expand()))
         explicit = key in self.explicit or bool(projected)
-        return (
-            consolidate(Gradient(size, tuple(uses), None, explicit), self._meter) if uses else None
-        )
+        return Gradient(size, tuple(uses), None, explicit) if uses else None
 
     def _carry(self, value: Shared, uses: list[Use]) -> bool:
         """Whether a rule took them."""
@@ -116,7 +115,7 @@ class Carrier:
         node, (v_view, g_view) = value.node, value.operands
         if signed(node._saved_dim) != 0 or value.shape[0] == 1:
             return False
-        if v_view and (v_view.origin.node is not None or v_view.flipped or v_view.scale != 1):
+        if v_view and (v_view.origin.node is not None or v_view.flipped or v_view.is_scaled):
             return False
         v = node._saved_v.detach().flatten(1).to(self._meter.dtype)
         directions = unit_rows(v)

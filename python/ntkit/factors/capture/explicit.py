@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ntkit.arrays import nearly_equal
+from ntkit.arrays import nearly_equal, on_host
 from ntkit.factors.capture.backward import differentiate, flat_gradients
 from ntkit.factors.capture.self_check import Reference
 from ntkit.factors.capture.uses import SPARSE_COST
@@ -85,13 +85,18 @@ def _by_rows(
     for batch in batches:
         for entry in range(batch.numel()):
             cotangent = batch.new_zeros(batch.shape)
-            cotangent.view(-1)[entry] = 1
+            cotangent.view(-1)[entry].fill_(1)
             pulled = (
                 differentiate(batch, leaves, cotangent)
                 if batch.requires_grad
                 else [None] * len(leaves)
             )
-            for store, row in zip(stores, flat_gradients(leaves, pulled), strict=True):
+            rows = dict(zip(stores, flat_gradients(leaves, pulled), strict=True))
+            sparse = [store for store in stores if store.is_sparse]
+            counts = on_host([rows[store].count_nonzero() for store in sparse])
+            for store, count in zip(sparse, counts, strict=True):
+                store.make_room(int(count))
+            for store, row in rows.items():
                 store.append(row.to(meter.dtype))
     return [store.gradient() for store in stores]
 
@@ -106,14 +111,19 @@ class _Rows:
         self._dense: Tensor | None = None
         self._count = 0
 
+    @property
+    def is_sparse(self) -> bool:
+        return self._dense is None
+
+    def make_room(self, nonzeros: int) -> None:
+        if max(nonzeros, 1) * SPARSE_COST > self._size:
+            self._make_dense()
+
     def append(self, row: Tensor) -> None:
         if self._dense is None:
             positions = row.nonzero()[:, 0]
-            if max(len(positions), 1) * SPARSE_COST <= self._size:
-                self._sparse.append((positions, row[positions]))
-            else:
-                self._make_dense()
-        if self._dense is not None:
+            self._sparse.append((positions, row[positions]))
+        else:
             self._dense[self._count] = row
         self._count += 1
 

@@ -15,7 +15,10 @@ from torch.overrides import TorchFunctionMode
 from ntkit.arrays import FLOATS, dtype_name, working_dtype
 from ntkit.errors import NTKError, NTKMemoryError, NTKTypeError, NTKValueError, plural
 from ntkit.factors.capture.graph import Graph, read_graph
-from ntkit.factors.inputs import copy_input
+from ntkit.factors.inputs import copy_input, require_finite_input
+from ntkit.full_precision import without_dnn_library
+from ntkit.index_guard import indices_in_range
+from ntkit.memory import ran_out_of_memory
 
 
 class Run(NamedTuple):
@@ -42,6 +45,9 @@ class _HookWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.hooked |= func in self._WAYS
+        if func is torch.lstm:  # oneDNN would hide the whole layer in one node, in float32.
+            with without_dnn_library(args[0].device):
+                return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
@@ -78,7 +84,7 @@ class Runner:
         self.before()
         given = x.clone().requires_grad_(self.requires_grad and x.is_floating_point())
         try:
-            with _uncompiled():
+            with _uncompiled(), indices_in_range(x.device):
                 output = self.model(given)
         except NTKError:
             raise
@@ -104,8 +110,8 @@ class Runner:
     def _failure(self, error: Exception, x: Tensor) -> NTKError:
         text = " ".join(str(error).split())
         said = f"({type(error).__name__}: {text})"
-        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", text):
-            return NTKMemoryError(f"ntk: the model ran out of memory {said}. Use fewer samples.")
+        if ran_out_of_memory(error):
+            return _out_of_memory("the model", error)
         if "nference tensor" in text:
             return NTKValueError(
                 "ntk: the model holds tensors that were made in inference mode, which autograd "
@@ -150,9 +156,19 @@ def given_run(output: Tensor, selected: Callable[[Tensor], bool]) -> tuple[Run, 
     return run, dtype
 
 
-def backward_failure(error: RuntimeError) -> NTKValueError:
+def backward_failure(error: Exception) -> NTKError:
+    if ran_out_of_memory(error):
+        return _out_of_memory("the model's backward pass", error)
     text = " ".join(str(error).split())
     return NTKValueError(f"ntk: autograd cannot differentiate the model ({text}).")
+
+
+def _out_of_memory(what: str, error: Exception) -> NTKMemoryError:
+    text = " ".join(str(error).split())
+    return NTKMemoryError(
+        f"ntk: {what} ran out of memory ({type(error).__name__}: {text}). Use fewer samples, or "
+        "a lower ntkit.memory_budget, under which they are taken in chunks."
+    )
 
 
 def first_run(
@@ -165,16 +181,18 @@ def first_run(
     """
     floats = FLOATS[::-1] if torch.float64 in (dtype, x.dtype) else FLOATS
     fallback: tuple[Run, torch.dtype] | None = None
-    clashes = []
+    clashes, as_given = [], None
+    require_finite_input(x, runner.name)
     for candidate in floats if x.is_floating_point() else (x.dtype, *floats):
         try:
             run = runner(copy_input(x, candidate, runner.name))
         except _DtypeClash as clash:
             clashes.append(clash)
             continue
-        except NTKError:
-            if candidate.is_floating_point:
+        except NTKError as error:
+            if candidate.is_floating_point or isinstance(error, MemoryError):
                 raise
+            as_given = error
             continue
         own = dtype or working_dtype(run.graph.reached.values()) or floats[0]
         fallback = (run, own)
@@ -182,6 +200,8 @@ def first_run(
         if not too_narrow:
             break
     if fallback is None:
+        if as_given is not None:  # The model wants its integers, and failed on them.
+            raise as_given
         if converted and dtype is not None:
             raise wrong_precision(dtype, "it fixes the dtype of some tensor") from clashes[0]
         raise NTKTypeError(str(clashes[0])) from clashes[0].__cause__

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ntkit.errors import NTKValueError
-from ntkit.factors.capture.sites import ELEMENTWISE, PRODUCTS, Site, read_site
+from ntkit.factors.capture.sites import ELEMENTWISE, LAYER_NORMS, PRODUCTS, Site, read_site
 from ntkit.factors.capture.views import RESHAPES, Shared, View, follow, long_shape
 
 Edge: TypeAlias = tuple[Any, int]  # A node, and one of its outputs.
@@ -133,9 +133,7 @@ def _needs_no_data(
 def _keeps_rows(node: Any, kind: str, shape: tuple[int, ...], samples: int, last: bool) -> bool:
     if last and kind in RESHAPES and shape == (samples,):
         return True
-    known = kind in ROW_WISE or (
-        kind == "NativeLayerNorm" and len(node._saved_normalized_shape) == 1
-    )
+    known = kind in ROW_WISE or (kind in LAYER_NORMS and len(node._saved_normalized_shape) == 1)
     return known and shape[:-1] in ((samples,), (1, samples))
 
 

@@ -3,14 +3,14 @@
 The backward pass cannot see this: statistics of the input, or a random mask, are constants to it.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from ntkit.arrays import nearly_equal
+from ntkit.arrays import nearly_equal, on_host
 from ntkit.errors import NTKValueError
 from ntkit.factors.capture.backward import differentiate, flat_gradients, random_cotangent
 from ntkit.factors.capture.forward import Run, Runner
@@ -31,14 +31,14 @@ class Probe:
     def __init__(self, run: Run, layouts: Sequence[Layout | None]) -> None:
         self._x = run.x
         rows = run.x.movedim(run.sample_axis, 0)
-        self._kept = _central_rows(rows)
-        source = self._kept[-1].repeat(len(rows))
-        source[self._kept] = self._kept
+        self._kept, farthest = _central_rows(rows)
+        source = torch.where(self._kept, torch.arange(len(rows), device=rows.device), farthest)
         self._changed = run.x.index_select(run.sample_axis, source)
         self._shapes, self._in_order = [site.shape for site in run.graph.sites], _in_order(layouts)
         # A weight or a gain that starts at zero hides what is before it from the output alone.
         leaves = list(run.graph.reached.values())
-        self._leaves = leaves if any(not leaf.detach().to_dense().all() for leaf in leaves) else []
+        nonzero = on_host([leaf.detach().to_dense().all() for leaf in leaves])
+        self._leaves = [] if all(nonzero) else leaves
         self._expected = self._observe(run)
 
     def check(self, runner: Runner, rewind: Callable[[], None]) -> Run:
@@ -57,7 +57,7 @@ class Probe:
         random = not all(self._agrees(runner(self._x)) for _ in range(repeats))
         if agrees and not random:
             return second
-        where, remedy = _culprit(runner, self._x, self._changed, self._kept)
+        where, remedy = _culprit(runner, self._x, self._changed, self._kept.nonzero()[:, 0])
         if random:
             raise NTKValueError(
                 f"ntk: the forward pass is random{where}: two calls on the same input differ, so "
@@ -70,7 +70,7 @@ class Probe:
 
     def _agrees(self, run: Run) -> bool:
         seen = self._observe(run)
-        if all(map(_same, self._expected, seen)):
+        if _same(self._expected, seen):
             return True
         same_shapes = [site.shape for site in run.graph.sites] == self._shapes
         if self._in_order and same_shapes and _in_order(find_layouts(run).layouts):
@@ -80,9 +80,10 @@ class Probe:
 
     def _observe(self, run: Run) -> list[Tensor]:
         """The kept rows' outputs, and if need be a random combination of their gradients."""
-        seen = [run.output.detach().index_select(0, self._kept)]
+        dropped = ~self._kept.unsqueeze(1)
+        seen = [run.output.detach().masked_fill(dropped, 0)]
         if self._leaves and run.output.requires_grad:
-            v = torch.zeros_like(run.output).index_copy_(0, self._kept, random_cotangent(seen[0]))
+            v = random_cotangent(run.output).masked_fill_(dropped, 0)
             seen.append(
                 torch.cat(flat_gradients(self._leaves, differentiate(run.output, self._leaves, v)))
             )
@@ -96,46 +97,50 @@ def _in_order(layouts: Sequence[Layout | None]) -> bool:
 def _random_state(device: torch.device) -> object:
     states = [
         torch.get_rng_state(),
-        *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
+        *([] if device.type == "cpu" else [getattr(torch, device.type).get_rng_state(device)]),
     ]
     return [state.numpy().tobytes() for state in states], python_random_state()
 
 
-def _central_rows(rows: Tensor) -> Tensor:
-    """A scattered half of the inner half of the rows, the farthest from the mean last."""
+def _central_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Choose a scattered half of the inner half of the rows, without waiting for the device.
+
+    Returns a mask of them, and the number of the one that is farthest from the mean.
+    """
     flat = rows.reshape(len(rows), -1)
     flat = flat if flat.is_floating_point() else flat.float()
-    order = torch.linalg.vector_norm(flat - flat.mean(0), dim=1).argsort(stable=True)
+    eligible = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
     if flat.numel() > 0:
         # Pass over rows that hold a column's extreme; if all do, those that hold the batch's.
         low, high = flat.amin(0), flat.amax(0)
-        extreme = ((flat == low) ^ (flat == high)).any(1)
-        if extreme.all():
-            extreme = ((flat == low.min()) ^ (flat == high.max())).any(1)
-        if not extreme.all():
-            order = order[~extreme[order]]
-    if len(inner := order[(order > 0) & (order < len(rows) - 1)]):  # As in x - x[0].
-        order = inner
-    return order[_scattered_half(min(len(order), (len(rows) + 1) // 2)).to(order.device)]
+        for least, most in ((low.min(), high.max()), (low, high)):
+            ordinary = ((flat == least) == (flat == most)).all(1)
+            eligible = torch.where(ordinary.any(), ordinary, eligible)
+    inner = functional.pad(eligible[1:-1], (1, min(len(rows) - 1, 1)))  # As in x - x[0].
+    eligible = torch.where(inner.any(), inner, eligible)
+
+    order = torch.linalg.vector_norm(flat - flat.mean(0), dim=1).argsort(stable=True)
+    ranks = eligible[order].cumsum(0).mul_(eligible[order])  # From 1, and 0 if not eligible.
+    heads = random_cotangent(flat.new_empty(len(rows) + 1))[ranks] < 0
+    chosen = (ranks > 0) & (ranks <= (len(rows) + 1) // 2) & (heads | (ranks == 1))
+    farthest = order[(ranks * chosen).argmax(0, keepdim=True)]
+    return torch.empty_like(chosen).scatter_(0, order, chosen), farthest
 
 
-@functools.lru_cache(maxsize=8)
-def _scattered_half(count: int) -> Tensor:
-    shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
-    return shuffled[: (count + 1) // 2].sort().values
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    if one.shape != other.shape:
-        return False
-    if torch.equal(one, other):
-        return True
-    if not one.is_floating_point():
-        return False
-    # Atomic sums on a GPU are not repeatable to the last bit. NaN is reported later.
-    size = float(one.nan_to_num(0, 0, 0).abs().max())
-    allowed = 32 * torch.finfo(one.dtype).eps * size
-    return torch.allclose(one, other, rtol=0, atol=allowed, equal_nan=True)
+def _same(ones: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether the tensors agree in pairs, to the last bits. NaN is reported later."""
+    verdicts = []
+    for one, other in zip(ones, others, strict=False):
+        if one.shape != other.shape:
+            return False
+        if one.is_cpu and torch.equal(one, other):
+            continue
+        close = one == other
+        if one.is_floating_point() and one.numel() > 0:  # Atomic sums on a GPU are not repeatable.
+            allowed = 32 * torch.finfo(one.dtype).eps * one.nan_to_num(0, 0, 0).abs().max()
+            close |= ((one - other).abs() <= allowed) | (one.isnan() & other.isnan())
+        verdicts.append(close.all())
+    return all(on_host(verdicts))
 
 
 def _culprit(runner: Runner, x: Tensor, changed: Tensor, kept: Tensor) -> tuple[str, str | None]:
@@ -169,7 +174,7 @@ def _culprit(runner: Runner, x: Tensor, changed: Tensor, kept: Tensor) -> tuple[
         {id(m): name for name, m in model.named_modules()} if isinstance(model, nn.Module) else {}
     )
     for (module, given, returned), again in zip(calls[:half], calls[half:], strict=False):
-        if again[0] is module and _same(given, again[1]) and not _same(returned, again[2]):
+        if again[0] is module and _same([given], [again[1]]) and not _same([returned], [again[2]]):
             return _describe(module, names.get(id(module)))
     return " in the model", None
 

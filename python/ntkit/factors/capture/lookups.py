@@ -1,6 +1,5 @@
 """Operations that only pick entries. Each is replayed on a tensor of positions to see which."""
 
-import itertools
 import math
 from typing import Any
 
@@ -20,7 +19,7 @@ def positions_taken(node: Any, kind: str, operand: View, output: int = 0) -> Ten
     table = torch.arange(math.prod(shape), device=device).view(shape)
     if kind == "Embedding":
         if (padding := signed(node._saved_padding_idx)) >= 0:
-            table[padding] = -1
+            table[padding].fill_(-1)
         return table[node._saved_indices]
     if kind == "Index":
         return table[tuple(slice(None) if i is None else i for i in node._saved_indices)]
@@ -44,25 +43,28 @@ def positions_taken(node: Any, kind: str, operand: View, output: int = 0) -> Ten
     return table.split(sizes, axis)[output]
 
 
-def grid_corners(node: Any, operand: View) -> tuple[Tensor, Tensor] | None:
+def grid_corners(node: Any, kind: str, operand: View) -> tuple[Tensor, Tensor] | None:
     """Of `grid_sample`, if it is linear and pads with zeros or the border: the positions that each
     point blends, (points, channels, corners), and their weights, (points, 1, corners)."""
-    if node._saved_interpolation_mode != 0 or node._saved_padding_mode > 1:
+    mode, padding, aligned = (
+        (0, 0, True)  # Torch takes cuDNN's for these settings alone.
+        if kind == "CudnnGridSampler"
+        else (node._saved_interpolation_mode, node._saved_padding_mode, node._saved_align_corners)
+    )
+    if mode != 0 or padding > 1:
         return None
-    grid = node._saved_grid.detach().flatten(1, -2).flip(-1)  # (batch, points, axes)
+    grid = node._saved_grid.detach().flatten(1, -2)  # (batch, points, axes), the last axis first.
     batch, channels, *lengths = operand.shape
-    last = grid.new_tensor(lengths) - 1
-    at = (grid + 1) / 2 * last if node._saved_align_corners else ((grid + 1) * (last + 1) - 1) / 2
-    at = at.clamp(min=0).minimum(last) if node._saved_padding_mode == 1 else at
-    steps = grid.new_tensor(list(itertools.product((0, 1), repeat=len(lengths))))
-    corners = at.floor().unsqueeze(2) + steps
-    weights = ((1 - (at.unsqueeze(2) - corners).abs()) * ((corners >= 0) & (corners <= last))).prod(
-        3
-    )
-    strides = torch.tensor(
-        [math.prod(lengths[i + 1 :]) for i in range(len(lengths))], device=grid.device
-    )
-    cells = (corners.nan_to_num().clamp(min=0).minimum(last).long() * strides).sum(3)
+    steps = torch.arange(2, device=grid.device)
+    cells, weights = steps.new_zeros(*grid.shape[:2], 1), grid.new_ones(*grid.shape[:2], 1)
+    for length, along in zip(lengths, grid.flip(-1).split(1, -1), strict=True):
+        at = (along + 1) / 2 * (length - 1) if aligned else ((along + 1) * length - 1) / 2
+        at = at.clamp(0, length - 1) if padding == 1 else at
+        corners = at.floor() + steps
+        inside = corners.nan_to_num().clamp(0, length - 1)
+        shares = (1 - (at - corners).abs()) * (corners == inside)
+        cells = (cells.unsqueeze(3) * length + inside.long().unsqueeze(2)).flatten(2)
+        weights = (weights.unsqueeze(3) * shares.unsqueeze(2)).flatten(2)
     planes = torch.arange(batch * channels, device=grid.device).view(batch, 1, channels, 1)
     positions = planes * math.prod(lengths) + cells.unsqueeze(2)
     return positions.flatten(0, 1), weights.flatten(0, 1).unsqueeze(1)

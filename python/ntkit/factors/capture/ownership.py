@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ntkit.factors.capture.backward import pull_back, random_cotangent
 from ntkit.factors.capture.forward import Run
@@ -18,6 +19,7 @@ from ntkit.factors.capture.self_check import Reference
 from ntkit.factors.jacobian import real_entries
 
 _BASE = 64
+_ANY, _SEVERAL = -1, -2  # The owners of a row that tells nothing, and of one that samples share.
 _SKETCH_WIDTH = 2  # A row is tested by this many random combinations of its entries.
 
 
@@ -61,7 +63,8 @@ def find_layouts(run: Run) -> Ownership:
     del backprops
     owners, shared = torch.zeros_like(before[:, 0]).long(), torch.zeros_like(before[:, 0]).bool()
     index = torch.arange(samples, device=cotangent.device)
-    table = cotangent.new_tensor([(-1) ** digit * 2.0 ** (digit // 2) for digit in range(_BASE)])
+    powers = cotangent.new_full((_BASE // 2, 1), 2).cumprod(0) / 2
+    table = torch.cat([powers, -powers], 1).flatten()
     place = 1
     while place < samples:
         weights = table[index // place % _BASE].unsqueeze(1)
@@ -70,9 +73,12 @@ def find_layouts(run: Run) -> Ownership:
         shared |= unequal
         place *= _BASE
 
-    faint, rows = _is_faint(before), [site.rows for site in sites]
-    by_site = zip(*(t.split(rows) for t in (owners, faint, shared & ~faint)), strict=True)
-    layouts = [None if mixed.any() else _layout(own, dim, samples) for own, dim, mixed in by_site]
+    owners.masked_fill_(shared | (owners >= samples), _SEVERAL).masked_fill_(
+        _is_faint(before), _ANY
+    )
+    rows = [site.rows for site in sites]
+    by_site = zip(owners.split(rows), owners.cpu().split(rows), strict=True)
+    layouts = [_layout(there, here, samples) for there, here in by_site]
     return Ownership(layouts, Reference(cotangent, dict(zip(leaves, gradients, strict=True))))
 
 
@@ -126,19 +132,21 @@ def _digits(before: Tensor, after: Tensor, table: Tensor) -> tuple[Tensor, Tenso
     return digits[:, 0], ((after / table[digits] - before).abs() > allowed).any(1)
 
 
-def _layout(owners: Tensor, faint: Tensor, samples: int) -> Layout | None:
-    rows = torch.arange(len(owners), device=owners.device)
+def _layout(owners: Tensor, on_host: Tensor, samples: int) -> Layout | None:
+    """Decisions are taken on a copy of `owners` that is `on_host`, so none waits for the device."""
+    if (on_host == _SEVERAL).any():
+        return None
+    rows, faint = torch.arange(len(owners), device="cpu"), on_host == _ANY
     repeats, rest = divmod(len(owners), samples)
     if repeats and not rest:
         small = [d for d in range(1, math.isqrt(repeats) + 1) if repeats % d == 0]
         for inner in sorted({*small, *(repeats // d for d in small)}, reverse=True):
-            if ((rows // inner % samples == owners) | faint).all():
+            if ((rows // inner % samples == on_host) | faint).all():
                 return Layout(repeats // inner, samples, inner)
 
-    owners, order = owners[~faint].sort(stable=True)
-    if len(owners) and owners[-1] >= samples:
-        return None
-    counts = owners.bincount(minlength=samples)
-    table = owners.new_full((samples, max(int(counts.max()), 1)), -1)
-    table[owners, rows[: len(owners)] - (counts.cumsum(0) - counts)[owners]] = rows[~faint][order]
-    return Layout(1, samples, table.shape[1], table)
+    width = int(on_host[~faint].bincount(minlength=samples).max().clamp(min=1))
+    ascending, order = owners.sort(stable=True)
+    starts = torch.searchsorted(ascending, torch.arange(samples + 1, device=owners.device))
+    places = starts[:-1, None] + torch.arange(width, device=owners.device)
+    places.masked_fill_(places >= starts[1:, None], len(order))
+    return Layout(1, samples, width, functional.pad(order, (0, 1), value=-1)[places])

@@ -1,11 +1,13 @@
 """Checks each parameter's factors against one backward pass of autograd."""
 
 import math
+from itertools import compress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ntkit.arrays import on_host
 from ntkit.factors.capture.backward import differentiate, flat_gradients, random_cotangent
 from ntkit.factors.jacobian import Gradient, Use
 from ntkit.factors.products import pull
@@ -28,18 +30,17 @@ class Reference(NamedTuple):
             return set()
         dtype = next(iter(gradients.values())).uses[0].backprops.dtype
         pulled = pull(list(gradients.values()), self.v.unsqueeze(2).to(dtype))
-        limits, wrong = torch.finfo(dtype), set()
+        limits, wrong = torch.finfo(dtype), []
         for (key, gradient), actual in zip(gradients.items(), pulled, strict=True):
             allowed = math.sqrt(limits.eps) * sum(map(_size, gradient.uses))
-            error = float((actual[0] - self.expected[key]).norm())
+            error = (actual[0] - self.expected[key]).norm()
             close = error <= allowed + math.sqrt(limits.tiny / limits.eps)
-            if not close and self.expected[key].isfinite().all():
-                wrong.add(key)
-        return wrong
+            wrong.append(~close & self.expected[key].isfinite().all())
+        return set(compress(gradients, on_host(wrong)))
 
 
-def _size(use: Use) -> float:
+def _size(use: Use) -> Tensor:
     rows = use.backprops.norm(dim=2)
     if use.features is not None and use.is_outer:
         rows = rows * use.features.norm(dim=2)
-    return float(rows.norm())
+    return rows.norm()

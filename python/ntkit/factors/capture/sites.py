@@ -26,7 +26,13 @@ _UNSUMMED = {
     *("Atan2", "Hypot", "Logaddexp", "Remainder", "Complex", "Polar", "PreluKernel"),
 }
 ELEMENTWISE = {"Add", "Sub", "Mul", *_UNSUMMED}
-_NORMALISATIONS = ("NativeLayerNorm", "NativeGroupNorm", "NativeBatchNorm")
+# Torch makes some nodes only on a GPU. Those of cuDNN and MIOpen are met only in a graph that the
+# user built, since ntkit turns these libraries off while it runs a model.
+LAYER_NORMS = ("NativeLayerNorm", "FusedRmsNorm")
+_BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm")
+_NORMALISATIONS = (*LAYER_NORMS, *_BATCH_NORMS, "NativeGroupNorm")
+_GRID_SAMPLERS = ("GridSampler2D", "GridSampler3D", "CudnnGridSampler")
+_RECURRENT_CELLS = ("ThnnFusedLstmCell", "ThnnFusedGruCell")
 
 
 class Site(NamedTuple):
@@ -88,13 +94,19 @@ def read_site(
         return _convolution(site) if operand == 1 else site._replace(axes=(1,))
     if kind in LOOKUPS and not view.origin.dtype.is_complex:
         return site._replace(positions=positions_taken(node, kind, view).reshape(-1, 1, 1))
-    if (
-        kind in ("GridSampler2D", "GridSampler3D")
-        and operand == 0
-        and (corners := grid_corners(node, view))
-    ):
+    if kind in _GRID_SAMPLERS and operand == 0 and (corners := grid_corners(node, kind, view)):
         return site._replace(axes=(1,), positions=corners[0], weights=corners[1])
+    if kind in _RECURRENT_CELLS and operand >= 3:
+        return _cell_bias(site, operand)
     return None
+
+
+def _cell_bias(site: Site, operand: int) -> Site | None:
+    """The cell adds each bias to a product, operand 0 or 1, so that product's node is its site."""
+    product, output = site.node.next_functions[operand - 3]
+    if product is None or output != 0:
+        return None
+    return Site(product, site.view, tuple(product._input_metadata[0].shape), (1,))
 
 
 def _conjugate(value: Any) -> Any:
@@ -146,18 +158,20 @@ def _product(site: Site, kind: str, operand: int) -> Site | None:
 def _normalisation(site: Site, kind: str, operand: int) -> Site | None:
     """Its gain or its bias. The gain multiplies the normalised input."""
     node, rank = site.node, len(site.shape)
-    by_layer = kind == "NativeLayerNorm"
+    by_layer = kind in LAYER_NORMS
     site = site._replace(axes=tuple(range(rank - len(site.view.shape), rank)) if by_layer else (1,))
     if operand == 2:
         return site
     x = node._saved_input.detach()
-    if kind == "NativeBatchNorm":
+    if kind == "FusedRmsNorm":
+        inverse = node._saved_result1.detach().reshape(-1, 1)
+        normalised = x.reshape(len(inverse), -1) * inverse if x.numel() else x
+    elif kind in _BATCH_NORMS:
         if node._saved_training:
             return None
         mean, variance = node._saved_running_mean, node._saved_running_var
-        normalised = ((x.movedim(1, -1) - mean) * (variance + node._saved_eps).rsqrt()).movedim(
-            -1, 1
-        )
+        eps = node._saved_eps if kind == "NativeBatchNorm" else node._saved_epsilon
+        normalised = ((x.movedim(1, -1) - mean) * (variance + eps).rsqrt()).movedim(-1, 1)
     else:
         mean, inverse = (
             t.detach().reshape(-1, 1) for t in (node._saved_result1, node._saved_result2)

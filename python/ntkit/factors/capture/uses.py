@@ -1,7 +1,6 @@
-"""From a site's rows to uses of the value behind it, and from many uses to the cheapest few."""
+"""Turns the rows of a site into uses of the value behind it."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from ntkit.factors.capture.backward import at_precision
 from ntkit.factors.capture.ownership import Layout
 from ntkit.factors.capture.sites import Site
 from ntkit.factors.capture.views import View, long_shape
-from ntkit.factors.jacobian import Gradient, Use, add_up, outer, real_entries
+from ntkit.factors.jacobian import Use, add_up, outer, real_entries
 from ntkit.factors.meter import Meter
 
 # A sparse entry costs at least this many dense ones.
@@ -52,7 +51,7 @@ def worth_factoring(uses: int, rows: int, columns: int) -> bool:
 
 def through_view(view: View, use: Use, meter: Meter) -> Use:
     """A use of a view as a use of its origin."""
-    if view.scale != 1:
+    if view.is_scaled:
         if use.features is not None and use.is_outer:
             use = use._replace(features=use.features * view.scale)
         else:
@@ -83,59 +82,3 @@ def real_uses(use: Use, keep_imaginary: bool) -> list[Use]:
         )
         for a, b in parts
     ]
-
-
-def consolidate(gradient: Gradient, meter: Meter) -> Gradient:
-    """The same gradient with uses of one form, and no more of them than pay."""
-    uses, size = gradient.uses, gradient.size
-    forms = {use.matrix for use in uses}
-    if forms == {None}:
-        positions = torch.cat([use.features for use in uses], 2)  # type: ignore[misc]
-        if positions.shape[2] * SPARSE_COST <= size:
-            values = torch.cat([use.backprops for use in uses], 2)
-            return Gradient(size, (Use(positions, values),), explicit=True)
-        gradient = gradient._replace(explicit=True)
-    elif len(uses) == 1:
-        return gradient
-    elif len(forms) == 1 and all(use.is_outer for use in uses):
-        uses = _merged(uses)
-        gradient = gradient._replace(uses=uses)
-        if worth_factoring(len(uses), *uses[0].matrix):  # type: ignore[misc]
-            return gradient
-    meter.reserve(uses[0].backprops.shape[1] * size)
-    return Gradient(size, (Use(None, gradient.expand()),), explicit=gradient.explicit)
-
-
-def _merged(uses: Sequence[Use]) -> tuple[Use, ...]:
-    """Uses that share a factor become one. Derivatives of a model repeat many of theirs."""
-    kept: list[Use] = []
-    for use in uses:
-        if use.transposed and use.backprops.shape[1] == 1 and 1 not in use.matrix:  # type: ignore[operator]
-            use = Use(*use.sides[::-1])
-        if kept and any(not side[:1].any() and not side.any() for side in use.sides):
-            continue
-        for i, other in enumerate(kept):
-            if other.transposed == use.transposed and (joined := _joined(other, use)):
-                kept[i] = joined
-                break
-        else:
-            kept.append(use)
-    return tuple(kept)
-
-
-def _joined(one: Use, other: Use) -> Use | None:
-    (down, along), (other_down, other_along) = one.sides, other.sides
-    if _same(down, other_down):
-        return one.with_sides(down, along + other_along)
-    if _same(along, other_along):
-        return one.with_sides(down + other_down, along)
-    return None
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    """In every row, to the rounding that a factor has anyway. Most pairs differ at once."""
-    allowed = 16 * torch.finfo(one.dtype).eps
-    return all(
-        bool(((one[rows] - other[rows]).norm(dim=2) <= allowed * one[rows].norm(dim=2)).all())
-        for rows in (slice(4), slice(4, None))
-    )

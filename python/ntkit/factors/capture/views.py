@@ -36,8 +36,12 @@ class View(NamedTuple):
     origin: Shared
     shape: tuple[int, ...]
     flipped: bool = False  # It has two long axes, which have changed places.
-    scale: float = 1.0
+    scale: float | Tensor = 1.0  # A tensor if it is on a GPU, where reading it would wait.
     repeated: bool = False  # Its last two axes are the value, and the rest are copies, for a bmm.
+
+    @property
+    def is_scaled(self) -> bool:
+        return isinstance(self.scale, Tensor) or self.scale != 1
 
 
 def long_axes(shape: tuple[int, ...]) -> list[int]:
@@ -63,7 +67,7 @@ def follow(view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...
             return view._replace(shape=shape, repeated=True)
         return view._replace(shape=shape) if kind in RESHAPES and not view.flipped else None
     if kind in RESHAPES or kind == "Expand":
-        factor = 1.0
+        factor: float | Tensor = 1.0
     elif kind == "Neg":
         factor = -1.0
     elif kind == "Mul" or (kind == "Div" and operand == 0):
@@ -72,10 +76,11 @@ def follow(view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...
             # A constant with axes may be a batch of one sample, which makes this a gain.
             if constant.ndim > 0 or constant.is_complex():
                 return None
-            constant = constant.item()
+            real = view.origin.dtype.to_real()
+            constant = constant.item() if constant.is_cpu else constant.detach().to(real, copy=True)
         if isinstance(constant, complex) or (kind == "Div" and not divides_plainly(node, constant)):
             return None
-        factor = float(constant) if kind == "Mul" else 1 / float(constant)
+        factor = constant if kind == "Mul" else 1 / constant
     else:
         return None
     return View(view.origin, shape, view.flipped, view.scale * factor)
@@ -94,8 +99,10 @@ def other_operand(node: Any, operand: int) -> Any:
     return node._saved_other if operand == 0 else node._saved_self
 
 
-def divides_plainly(node: Any, divisor: float) -> bool:
-    return divisor != 0 and getattr(node, "_saved_rounding_mode", None) is None
+def divides_plainly(node: Any, divisor: float | Tensor) -> bool:
+    return (isinstance(divisor, Tensor) or divisor != 0) and getattr(
+        node, "_saved_rounding_mode", None
+    ) is None
 
 
 def signed(saved: int) -> int:

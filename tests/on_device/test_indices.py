@@ -1,0 +1,130 @@
+"""ntkit tries a model on inputs of its own. None of those runs may give the device an index that
+is out of range: the `device` fixture checks that after each test."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import ntkit
+import oracle
+import zoo
+from ntkit.index_guard import indices_in_range
+from ntkit.networks.factories import convert
+from oracle import assert_close, points
+
+
+def _assign(t, i):
+    t[:, i] = 1.0
+    return t
+
+
+# Each takes a 4 × 5 table, and two indices into an axis of length 5.
+LOOKUPS = {
+    "index": lambda t, i: t[:, i],
+    "after a mask": lambda t, i: t.expand(2, 4, 5)[t[:2, :4] > -9, i[:1] + i[1:]],
+    "assignment": _assign,
+    "index_select": lambda t, i: t.index_select(-1, i),
+    "index_add": lambda t, i: t.index_add(1, i, t[:, :2]),
+    "index_copy_": lambda t, i: t.index_copy_(1, i, t[:, :2].clone()),
+    "index_fill": lambda t, i: t.index_fill(1, i, 2.0),
+    "gather": lambda t, i: t.gather(1, i.expand(4, 2)),
+    "scatter": lambda t, i: t.scatter(1, i.expand(4, 2), 2.0),
+    "scatter_add": lambda t, i: t.scatter_add(1, i.expand(4, 2), t),
+    "scatter_reduce": lambda t, i: t.scatter_reduce(1, i.expand(4, 2), t, "amax"),
+    "take": lambda t, i: t[0].take(i),
+    "put": lambda t, i: t[0].put(i, t[1, :2]),
+    "embedding": lambda t, i: functional.embedding(i, t.T),
+    "renormed": lambda t, i: functional.embedding(i, t.T.contiguous(), max_norm=0.1),
+    "embedding_bag": lambda t, i: functional.embedding_bag(i[None], t.T.contiguous()),
+    "cross_entropy": lambda t, i: functional.cross_entropy(t[:2], i, reduction="none"),
+    "margin": lambda t, i: functional.multi_margin_loss(t[:2], i),
+    "unpool": lambda t, i: torch._C._nn.max_unpool2d(t[None, :1, :2], i[None, None], (1, 5)),
+}
+
+
+@pytest.mark.parametrize("index", [4, 5, -1, -5, -6, -100, 2**40])
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_lookup_gives_what_the_cpu_gives_or_raises_as_it_does(name, index, device):
+    table, indices = points(4, 5), torch.tensor([0, index])
+    there = table.to(device), indices.to(device)
+    try:
+        expected = LOOKUPS[name](table.clone(), indices)
+    except (IndexError, RuntimeError):
+        with pytest.raises(IndexError, match="length 5"), indices_in_range(device):
+            LOOKUPS[name](*there)
+    else:
+        with indices_in_range(device):
+            assert_close(LOOKUPS[name](*there).cpu(), expected)
+
+
+def test_one_hot_and_a_backward_pass_inside_the_model(device):
+    table, bad = points(5, 2).to(device).requires_grad_(), torch.tensor([7], device=device)
+    for look in (
+        lambda: functional.one_hot(bad, 5) @ table.long(),
+        lambda: torch.autograd.grad(functional.embedding(bad, table).sum(), table),
+        lambda: torch.autograd.grad(table[bad].sum(), table),
+        lambda: table[:0][bad],
+    ):
+        with pytest.raises((IndexError, RuntimeError)), indices_in_range(device):
+            look()
+
+
+def _feature_grid(m, x):
+    at = (x - m.low) / (1 - m.low) * 8
+    cell = at.floor().long().clamp(max=7)
+    share = (at - cell)[..., None]
+    codes = m.table(cell) * (1 - share) + m.table(cell + 1) * share
+    return m.head((codes[:, 0] * codes[:, 1].exp()).sin())
+
+
+@pytest.mark.parametrize("side", [2, 4])
+@pytest.mark.parametrize("low", [-1.0, 0.1, 0.3])
+def test_the_error_is_measured_on_a_grid_with_points_on_its_edge(low, side, device):
+    parts = {"table": nn.Embedding(9, 8), "head": nn.Linear(8, 1)}
+    net = zoo.Net(_feature_grid, **parts)
+    net.register_buffer("low", torch.full((2,), low, dtype=torch.float64))
+    x = low + (1 - low) * (ntkit.grid(side, side, dtype=torch.float64) + 1) / 2
+    expected = float(torch.linalg.eigvalsh(oracle.kernel(net, x))[0])
+    for place in ("cpu", device):
+        estimate = ntkit.min_eigenvalue(ntkit.Kernel(net.to(place), x.to(place)))
+        assert estimate.resolved and estimate.lower <= expected <= estimate.upper
+
+
+def _shuffled(inner, n):
+    order = torch.randperm(n)
+    return zoo.Net(lambda m, x: m.f(x[m.order])[m.back], f=inner, order=order, back=order.argsort())
+
+
+def test_the_first_try_on_a_few_rows_with_a_fixed_permutation(device):
+    net, x = _shuffled(nn.Linear(3, 1), 600), points(600, 3)
+    with ntkit.memory_budget(1e7):
+        kernel = ntkit.Kernel(convert(net, torch.float64, device), x.to(device))
+    assert_close(kernel.diagonal().cpu(), x.square().sum(1) + 1)
+
+
+def test_explicit_gradients_with_a_fixed_permutation(device):
+    grouped = nn.Sequential(nn.Unflatten(1, (2, 20)), nn.Conv1d(2, 4, 20, groups=2), nn.Flatten())
+    net, x = _shuffled(nn.Sequential(grouped, nn.Linear(4, 1)), 70), points(70, 40)
+    expected = oracle.kernel(net, x)
+    assert_close(ntkit.ntk(convert(net, torch.float64, device), x.to(device)).cpu(), expected)
+
+
+def test_chunks_and_the_probe_are_refused_with_the_cause(device):
+    net = convert(_shuffled(nn.Linear(3, 50), 40), torch.float64, device)
+    with ntkit.memory_budget(5e5), pytest.raises(ntkit.NTKError, match=r"out of range.*in chunks"):
+        ntkit.Kernel(net, points(40, 3).to(device))
+
+    def cell(x):  # In range for the whole batch, whose largest entry is about 1.
+        return (4 / x.abs().max()).long()
+
+    net = zoo.Net(lambda m, x: m.table(cell(x).expand(len(x))), table=nn.Embedding(5, 1))
+    with pytest.raises(ntkit.NTKError, match="out of range"):
+        ntkit.ntk(net.to(device), ntkit.grid(40).to(device))
+
+
+def test_the_users_own_bad_index_is_an_error_and_the_device_lives_on(device):
+    table = nn.Embedding(3, 1).to(device)
+    with pytest.raises(ntkit.NTKError, match="out of range for an axis of length 3"):
+        ntkit.ntk(table, torch.tensor([0, 3], device=device))
+    assert ntkit.ntk(table, torch.tensor([0, 2], device=device)).tolist() == [[1, 0], [0, 1]]

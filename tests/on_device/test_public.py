@@ -1,0 +1,182 @@
+"""Every public function gives on the device what it gives on the host. A new one needs a case."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import _pytree as trees
+
+import ntkit
+from ntkit import compat, studies
+from ntkit.compat import neural_tangents as nt
+from oracle import points
+
+
+class Setting:
+    """A network, some points and targets, on one device."""
+
+    def __init__(self, device, folder):
+        self.device, self.folder = device, folder
+        self.net = ntkit.MLP([2, 12, 12, 2], "sin", s=8.0, dtype=torch.float64).to(device)
+        self.x, self.other, self.y = (
+            points(n, 2, seed=seed).to(device) for seed, n in enumerate((10, 4, 10))
+        )
+        self.params = {name: p.detach() for name, p in self.net.named_parameters()}
+
+    @property
+    def kernel(self):
+        return ntkit.Kernel(self.net, self.x)
+
+    @property
+    def large(self):
+        """Past the size at which solvers diagonalise."""
+        return ntkit.Kernel(self.net, points(300, 2).to(self.device), outputs="trace")
+
+    def apply(self, params, x):
+        return torch.func.functional_call(self.net, params, (x,))
+
+    def within(self, budget, call):
+        with ntkit.memory_budget(budget):
+            return call()
+
+    def study(self, study, *data, **options):
+        return study(*data, widths=[6], seeds=1, device=self.device, cache={}, **options).runs
+
+
+def _ntk(s):
+    modes = ("matrix", "trace", "diagonal", "full")
+    return [
+        *(ntkit.ntk(s.net, s.x, x2, outputs=mode) for mode in modes for x2 in (None, s.other)),
+        ntkit.ntk(s.net, s.x.cpu().numpy(), backend="torch"),
+        ntkit.ntk(s.net, s.x, out=np.empty((20, 20))),
+        np.array(ntkit.ntk(s.net, s.x, out=s.folder / f"{s.device.type}.npy")),
+    ]
+
+
+def _top(s):
+    pairs = [ntkit.top_eigenpairs(s.kernel, 2), ntkit.top_eigenpairs(s.kernel.dense(), 2)]
+    return *pairs, s.within(7e5, lambda: ntkit.top_eigenpairs(s.large, 2).values)
+
+
+def _solve(s):
+    options, y = {"ridge": 1.0, "tolerance": 1e-11}, points(300).to(s.device)
+    return [
+        ntkit.solve(s.kernel, s.y.flatten()).solution,
+        ntkit.solve(s.kernel.dense(), s.y.flatten().cpu().numpy()).solution,
+        s.within(7e5, lambda: ntkit.solve(s.large, y, **options).solution),
+    ]
+
+
+def _smallest(s):
+    repeated = ntkit.Kernel(s.net, torch.cat([s.x, s.x[:1]]))
+    single = ntkit.Kernel(s.net, s.other, dtype=torch.float32)
+    twice = torch.arange(21, device=s.device) % 20
+    given = (s.kernel, s.kernel.dense(), repeated, s.kernel.dense()[twice][:, twice])
+    return [ntkit.min_eigenvalue(k).value for k in given], ntkit.min_eigenvalue(single).resolved
+
+
+def _descent(s):
+    train, test = (nt.empirical_ntk_fn(s.apply)(x, s.x, s.params) for x in (s.x, s.other))
+    return nt.predict.gradient_descent_mse(train, s.y)(np.array([1.0, np.inf]), 0.0, 0.0, test)
+
+
+def _scalar(s):
+    return s.net, s.net(s.x)[:, 0]
+
+
+def _tutorial(function):
+    return lambda s: function(s.apply, s.params, s.x, s.other)
+
+
+_WIDENING = {"samples": [4, 6], "input_dim": 3}
+CASES = {
+    ntkit.ntk: _ntk,
+    ntkit.MLP: lambda s: s.net(s.x).detach(),
+    ntkit.grid: lambda s: ntkit.ntk(s.net, ntkit.grid(2, 2).to(s.device)),
+    ntkit.memory_budget: lambda s: s.within(8000, lambda: s.kernel.dense()),
+    ntkit.infinite_width_ntk: lambda s: [
+        ntkit.infinite_width_ntk(s.x, s.other, depth=2, activation=name) for name in ("cos", "relu")
+    ],
+    ntkit.eigenvalues: lambda s: [ntkit.eigenvalues(k) for k in (s.kernel, s.kernel.dense())],
+    ntkit.top_eigenpairs: _top,
+    ntkit.solve: _solve,
+    ntkit.min_eigenvalue: _smallest,
+    ntkit.condition_number: lambda s: ntkit.condition_number(s.kernel).value,
+    ntkit.spectral_density: lambda s: [
+        ntkit.spectral_density(s.kernel),
+        s.within(7e5, lambda: ntkit.spectral_density(s.large, bins=3, probes=2, steps=5)),
+    ],
+    ntkit.predict: lambda s: [
+        ntkit.predict(s.net, s.x, s.y, s.other),
+        ntkit.predict(s.net, s.x, s.y.cpu().numpy(), s.other, steps=[1, 9], learning_rate=0.01),
+    ],
+    ntkit.Kernel: lambda s: s.kernel.shape,
+    ntkit.Kernel.dense: lambda s: [s.kernel.dense(), s.kernel.dense(np.empty((20, 20)))],
+    ntkit.Kernel.cross: lambda s: s.kernel.cross(ntkit.Kernel(s.net, s.other)),
+    ntkit.Kernel.diagonal: lambda s: s.kernel.diagonal(),
+    ntkit.Kernel.trace: lambda s: s.kernel.trace(),
+    ntkit.Kernel.rows: lambda s: [s.kernel.rows(at) for at in (3, [5, -1], s.y.flatten() > 0)],
+    ntkit.Kernel.by_layer: lambda s: [k.dense() for k in s.kernel.by_layer().values()],
+    ntkit.Kernel.to_scipy: lambda s: s.kernel.to_scipy() @ np.ones(20),
+    ntkit.Kernel.__matmul__: lambda s: [s.kernel @ s.y.flatten(), s.kernel @ np.ones((20, 2))],
+    ntkit.Kernel.__rmatmul__: lambda s: [s.y.view(1, 20) @ s.kernel, np.ones(20) @ s.kernel],
+    studies.scaling: lambda s: s.study(studies.scaling, **_WIDENING),
+    studies.assumptions: lambda s: s.study(studies.assumptions, **_WIDENING),
+    studies.memorization: lambda s: [
+        (row["lambda_min"], row["trained_loss"], row["residual"] < 1e-4)
+        for row in s.study(studies.memorization, samples=[5], steps=3)
+    ],
+    studies.frequency: lambda s: s.study(
+        studies.frequency, s.x, s.y, s=[4, 8], train=True, steps=2
+    ),
+    studies.drift: lambda s: s.study(studies.drift, s.other, s.y[:4], steps=2, checkpoints=1),
+    **{
+        getattr(compat.asdl, name): lambda s, name=name: getattr(compat.asdl, name)(s.net, s.x)
+        for name in compat.asdl.__all__
+    },
+    **{
+        function: _tutorial(function)
+        for function in (getattr(compat.torch_func, name) for name in compat.torch_func.__all__)
+    },
+    compat.torchntk.autograd_ntk: lambda s: compat.torchntk.autograd_ntk(*_scalar(s)),
+    compat.torchntk.autograd_components_ntk: lambda s: compat.torchntk.autograd_components_ntk(
+        *_scalar(s)
+    ),
+    nt.empirical_ntk_fn: lambda s: nt.empirical_ntk_fn(s.apply, (), (0,))(s.x, None, s.params),
+    nt.empirical_nngp_fn: lambda s: nt.empirical_nngp_fn(s.apply)(s.x, s.other, s.params),
+    nt.empirical_kernel_fn: lambda s: nt.empirical_kernel_fn(s.apply)(s.x, None, None, s.params),
+    nt.empirical_ntk_vp_fn: lambda s: nt.empirical_ntk_vp_fn(s.apply, s.other, s.x, s.params)(s.y),
+    nt.batch: lambda s: nt.batch(lambda a, b: ntkit.ntk(s.net, a, b, outputs="trace"), 5)(s.x),
+    nt.predict.gradient_descent_mse: _descent,
+}
+# They take no tensor.
+EXEMPT = {ntkit.Estimate, ntkit.NTKError, ntkit.backends, studies.Study, nt.NtkImplementation}
+
+
+def public(module):
+    for value in (getattr(module, name) for name in module.__all__):
+        yield from public(value) if inspect.ismodule(value) else [value]
+
+
+def test_every_public_name_has_a_case():
+    methods = [f for name, f in vars(ntkit.Kernel).items() if callable(f) and name[0] != "_"]
+    assert {*public(ntkit), *public(compat), *public(studies), *methods} - EXEMPT <= set(CASES)
+
+
+@pytest.mark.parametrize("function", CASES, ids=lambda function: function.__qualname__)
+def test_the_device_agrees_with_the_host(function, device, tmp_path):
+    expected, actual = (
+        trees.tree_leaves(CASES[function](Setting(place, tmp_path)))
+        for place in (torch.device("cpu"), device)
+    )
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert type(ours) is type(theirs)
+        if isinstance(ours, torch.Tensor):
+            assert ours.device == device
+            ours, theirs = ours.cpu().numpy(), theirs.numpy()
+        if isinstance(ours, float | np.ndarray):
+            floor = 1e-10 * max(np.nan_to_num(np.abs(theirs), posinf=0).max(), 1)
+            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=floor)
+        else:
+            assert ours == theirs
