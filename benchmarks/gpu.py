@@ -20,7 +20,8 @@ from ntkit.backend.cuda.self_check import dtype_of, failure
 from ntkit.bench import plain as plain_torch
 from ntkit.bench.meters import Gemms, finished, median_seconds, with_peak
 from ntkit.bench.shapes import MAIN, Shape
-from ntkit.factors.terms import Term, select_block
+from ntkit.jacobian.terms import Term, select_block
+from ntkit.kernel.operator import state_of
 from ntkit.memory import free_bytes
 
 # For an H100, at N = 32768. The first two are at least, the rest at most.
@@ -49,7 +50,8 @@ def measure(card: gpu.Gpu, label: str, n: int, rounds: int) -> dict[str, object]
     beyond = (peak or 0) - result.nbytes
     figures = {"memory_over_factors": beyond / (n * rivals.DEPTH * dtype.itemsize)}
 
-    terms = ntkit.Kernel(net, x, backend="cuda")._terms()
+    gram = state_of(ntkit.Kernel(net, x, backend="cuda")).gram
+    terms = gram.terms(gram.left, gram.left).fused
     if dtype == torch.float32:  # On the last rows, against float64 sums of the same factors.
         last = slice(-1024, None)
         block = select_block(terms, last, slice(None))

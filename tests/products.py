@@ -5,7 +5,8 @@ import math
 import torch
 
 import ntkit
-from ntkit.factors.terms import Side, Term, pair_terms
+from ntkit.jacobian.terms import Side, Term
+from ntkit.kernel.operator import state_of
 from oracle import points
 
 # On and beside the edges of register tiles, cache tiles and runs of columns.
@@ -48,8 +49,16 @@ def odd_product(pick, stored, samples=None, device="cpu"):
 
 
 def network_terms(widths, options, n, device="cpu"):
-    factors = ntkit.Kernel(ntkit.MLP(widths, **options), points(n, widths[0]))._factors
-    return map_factors(lambda factor: factor.to(device), pair_terms(factors, factors))
+    kernel = ntkit.Kernel(ntkit.MLP(widths, **options), points(n, widths[0]))
+    return map_factors(lambda factor: factor.to(device), terms_of(kernel))
+
+
+def jacobian_of(kernel):
+    return state_of(kernel).gram.left
+
+
+def terms_of(kernel):
+    return state_of(kernel).gram.terms(jacobian_of(kernel), jacobian_of(kernel)).fused
 
 
 def map_factors(change, terms):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ntkit
-from ntkit.full_precision import FULL_PRODUCTS, plain_operations
+from ntkit.full_precision import full_products, plain_operations
 from oracle import points
 
 BACKENDS = torch.backends
@@ -67,7 +67,7 @@ def test_every_product_is_at_full_precision(lowered, route):
 
 
 def test_overlapping_calls_and_errors_leave_the_switches_as_they_were(lowered):
-    with FULL_PRODUCTS:
+    with full_products():
         with pytest.raises(ntkit.NTKError):
             ntkit.ntk(ntkit.MLP([2, 8, 1]), torch.full((3, 2), torch.nan))
         assert switches() == FULL
@@ -77,7 +77,7 @@ def test_overlapping_calls_and_errors_leave_the_switches_as_they_were(lowered):
 @pytest.mark.skipif(not HAS_SWITCHES, reason="needs torch 2.9")
 @pytest.mark.parametrize("lowered", ["everywhere"], indirect=True)
 def test_an_inherited_setting_stays_inherited(lowered):
-    with FULL_PRODUCTS:
+    with full_products():
         pass
     BACKENDS.fp32_precision = "ieee"
     assert BACKENDS.cuda.matmul.fp32_precision == "ieee"

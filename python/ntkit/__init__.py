@@ -11,6 +11,7 @@ The names in `__all__` of `ntkit`, `ntkit.compat` and `ntkit.studies` are the pu
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ntkit import migrations as _migrations  # noqa: F401  # Pickles need its import hook.
 from ntkit.errors import NTKError
 
 __version__ = "0.1.0"
@@ -41,31 +42,31 @@ if TYPE_CHECKING:
     from ntkit.networks.coordinates import grid
     from ntkit.networks.infinite_width import infinite_width_ntk
     from ntkit.networks.mlp import MLP
-    from ntkit.spectra.dense import eigenvalues
-    from ntkit.spectra.density import spectral_density
-    from ntkit.spectra.floor import Estimate
-    from ntkit.spectra.linear import solve
-    from ntkit.spectra.prediction import predict
-    from ntkit.spectra.smallest import condition_number, min_eigenvalue
-    from ntkit.spectra.top import top_eigenpairs
+    from ntkit.solvers.dense import eigenvalues
+    from ntkit.solvers.density import spectral_density
+    from ntkit.solvers.floor import Estimate
+    from ntkit.solvers.linear import solve
+    from ntkit.solvers.smallest import condition_number, min_eigenvalue
+    from ntkit.solvers.top import top_eigenpairs
+    from ntkit.training.prediction import predict
 else:
     # Names load on first use, so that the command line can answer before torch has loaded.
     _HOMES = {
-        "Estimate": "spectra.floor",
+        "Estimate": "solvers.floor",
         "Kernel": "kernel.operator",
         "MLP": "networks.mlp",
         "backends": "backend.choice",
-        "condition_number": "spectra.smallest",
-        "eigenvalues": "spectra.dense",
+        "condition_number": "solvers.smallest",
+        "eigenvalues": "solvers.dense",
         "grid": "networks.coordinates",
         "infinite_width_ntk": "networks.infinite_width",
         "memory_budget": "memory",
-        "min_eigenvalue": "spectra.smallest",
+        "min_eigenvalue": "solvers.smallest",
         "ntk": "kernel.function",
-        "predict": "spectra.prediction",
-        "solve": "spectra.linear",
-        "spectral_density": "spectra.density",
-        "top_eigenpairs": "spectra.top",
+        "predict": "training.prediction",
+        "solve": "solvers.linear",
+        "spectral_density": "solvers.density",
+        "top_eigenpairs": "solvers.top",
     }
 
     def __getattr__(name: str) -> object:

@@ -76,6 +76,18 @@ def like(result: torch.Tensor, given: object) -> Array:
     return result if isinstance(given, torch.Tensor) else result.cpu().numpy()
 
 
+def real_size(tensor: torch.Tensor) -> int:
+    return tensor.numel() * (2 if tensor.is_complex() else 1)
+
+
+def real_entries(values: torch.Tensor, kept_axes: int = 0) -> torch.Tensor:
+    """Flatten all later axes, with a complex number as two neighbouring entries."""
+    values = values.to_dense() if values.is_sparse else values
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    return values.unsqueeze(-1).flatten(kept_axes)
+
+
 def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Fetch tensors from their device in one transfer, and so with one wait for it. Tensors of
     several dtypes may come back in the widest."""
@@ -101,7 +113,7 @@ def equal_pairs(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool
 
 def nonfinite_rows(tensor: torch.Tensor) -> str | None:
     """A phrase such as "NaN in row 17 (and 2 more rows)", or None if every entry is finite."""
-    if not tensor.is_floating_point() or math.isfinite(tensor.sum().item()):
+    if not tensor.is_floating_point() or math.isfinite(tensor.detach().sum()):
         return None
     rows = torch.atleast_1d(tensor).unsqueeze(-1).flatten(1)
     bad = (~rows.isfinite().all(1)).nonzero().flatten()

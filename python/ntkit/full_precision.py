@@ -1,14 +1,18 @@
-"""Suspending torch's switches that round float32 products to TF32 or bfloat16.
+"""Suspends the modes and switches under which torch would round or keep no graph.
 
-The switches belong to the whole process. Other threads get full precision meanwhile.
+The TF32 and bfloat16 switches belong to the whole process.
+Other threads get full precision meanwhile.
 """
 
+import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+
+from ntkit.torch_internals import enable_dnn_library
 
 _FULL = ("none", "ieee")
 _BACKENDS: Any = torch.backends
@@ -17,53 +21,81 @@ _HAS_SWITCHES = hasattr(_BACKENDS, "fp32_precision")
 _PRODUCT_SWITCHES = (_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul) if _HAS_SWITCHES else ()
 
 
-class _FullProducts:
-    """The first thread to enter changes the switches, and the last to leave puts them back."""
+class _Switches:
+    """The first thread to need full precision changes them, and the last puts them back."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._users = 0
-        self._restore: Callable[[], None] | None = None
+        self._holders: set[object] = set()
+        self._before: tuple[list[str], str] | None = None
 
-    def __enter__(self) -> None:
+    @contextmanager
+    def raised(self) -> Iterator[None]:
+        token = object()
+        try:
+            try:
+                with self._lock:
+                    self._holders.add(token)
+                    if _products_are_lowered():
+                        self._raise()
+                yield
+            finally:
+                self._release(token)
+        finally:  # Again, since Ctrl-C may have cut the first time short.
+            self._release(token)
+
+    def after_fork(self) -> None:
+        """The other threads do not exist in a child, and will never leave."""
+        self._lock, self._holders = threading.Lock(), set()
+        self._release(None)
+
+    def _raise(self) -> None:
+        """Both kinds of switch are set, because torch raises an error where they disagree."""
+        each = [switch.fp32_precision for switch in _PRODUCT_SWITCHES]
+        for switch in _PRODUCT_SWITCHES:
+            switch.fp32_precision = "ieee"
+        self._before = each, torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+
+    def _release(self, token: object) -> None:
+        self._holders.discard(token)
+        if self._before is None:
+            return
         with self._lock:
-            if self._restore is None and _products_are_lowered():
-                self._restore = _raise_products()
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0 and self._restore is not None:
-                restore, self._restore = self._restore, None
-                restore()
+            if self._before is not None and not self._holders:
+                torch.set_float32_matmul_precision(self._before[1])
+                for switch, value in zip(_PRODUCT_SWITCHES, self._before[0], strict=True):
+                    switch.fp32_precision = "none"  # A value that was inherited stays inherited.
+                    if switch.fp32_precision != value:
+                        switch.fp32_precision = value
+                self._before = None
 
 
-FULL_PRODUCTS = _FullProducts()
+_SWITCHES = _Switches()
+full_products = _SWITCHES.raised
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_SWITCHES.after_fork)
+
+
+@contextmanager
+def ordinary_torch(device: torch.device) -> Iterator[None]:
+    """Suspend the caller's no_grad, inference mode, autocast and TF32."""
+    with full_products(), ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if not torch.is_grad_enabled():
+            stack.enter_context(torch.enable_grad())
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type != "cpu":  # Autograd's own thread for the device has no context at first.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
 
 
 def _products_are_lowered() -> bool:
     if _HAS_SWITCHES:
         return any(switch.fp32_precision not in _FULL for switch in _PRODUCT_SWITCHES)
     return torch.get_float32_matmul_precision() != "highest" or _BACKENDS.cuda.matmul.allow_tf32
-
-
-def _raise_products() -> Callable[[], None]:
-    """Both kinds of switch are set, because torch raises an error where they disagree."""
-    before = [switch.fp32_precision for switch in _PRODUCT_SWITCHES]
-    for switch in _PRODUCT_SWITCHES:
-        switch.fp32_precision = "ieee"
-    overall = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-
-    def restore() -> None:
-        torch.set_float32_matmul_precision(overall)
-        for switch, value in zip(_PRODUCT_SWITCHES, before, strict=True):
-            switch.fp32_precision = "none"  # A value that was inherited stays inherited.
-            if switch.fp32_precision != value:
-                switch.fp32_precision = value
-
-    return restore
 
 
 def plain_operations(device: torch.device) -> AbstractContextManager[None]:
@@ -83,10 +115,8 @@ def without_dnn_library(device: torch.device) -> Iterator[None]:
     """Turn off cuDNN or oneDNN, whichever serves this device. For one thread at a time."""
     on_gpu = device.type == "cuda"
     before = (_BACKENDS.cudnn if on_gpu else _BACKENDS.mkldnn).enabled
-    # The public attribute refuses once `torch.backends.disable_global_flags()` has been called.
-    enable = torch._C._set_cudnn_enabled if on_gpu else torch._C._set_mkldnn_enabled
     try:
-        enable(False)
+        enable_dnn_library(on_gpu, False)
         yield
     finally:
-        enable(before)
+        enable_dnn_library(on_gpu, before)

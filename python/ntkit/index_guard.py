@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from ntkit.torch_internals import DispatchMode, named_arguments
 
 # From an operation's arguments, by name: the index argument, the length of the axis that it
 # indexes, and whether it may count from the end.
@@ -77,23 +78,17 @@ def indices_in_range(device: torch.device) -> Iterator[None]:
     guard.raise_first_fault()
 
 
-class _Guard(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Guard(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._faults: list[Tensor] = []  # For each index, on the device: whether it was clamped.
         self._lengths: list[int] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler, which takes seconds.
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__name__.partition(".")[0].removesuffix("_")
         if (name in _RULES or name in _BY_AXIS) and func.namespace == "aten":
-            given = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+            given = named_arguments(func, args)
             if name in _BY_AXIS:
                 given["indices"] = self._each_axis(given["self"].shape, given["indices"])
             else:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ntkit.backend.choice import choose_backend
-from ntkit.factors.terms import Side, Term
+from ntkit.jacobian.terms import Side, Term
 from oracle import assert_close, points
 from products import (
     NETWORKS,

@@ -1,7 +1,5 @@
 """The native halves of a product with the kernel, against einsum in float64."""
 
-import pickle
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,7 @@ from hypothesis import strategies as st
 
 import ntkit
 import oracle
-from ntkit.backend import _native, cpu
+from ntkit.backend import _native
 from oracle import assert_close, points
 
 SIZES = st.sampled_from([0, 1, 2, 5, 6, 7, 16, 47, 97, 193, 257, 300])
@@ -93,27 +91,10 @@ def test_a_kernel_takes_them_and_repeats_its_bits(backend, outputs, monkeypatch,
     taken, pull = [], _native.pull
     monkeypatch.setattr(_native, "pull", lambda o, *rest: (taken.append(len(o)), pull(o, *rest)))
     result = kernel @ v
-    assert taken == ([6] * outputs if backend == "cpu" else [])
+    assert taken == ([6 * outputs] if backend == "cpu" else [])
     assert_close(result[:9], kernel.dense()[:9] @ v)
     assert_close(kernel.dense()[:9, :9], oracle.kernel(net, x[:9], outputs="trace"))
     assert all(torch.equal(kernel @ v, result) for _ in range(5))
-
-
-def test_a_kernel_stored_on_another_kind_of_processor_still_works():
-    kernel, v = ntkit.Kernel(ntkit.MLP([2, 8, 1]), points(20, 2).float()), torch.ones(20)
-    expected = kernel.dense()
-    kernel._backend.isa = "one that cannot run here"
-    loaded = pickle.loads(pickle.dumps(kernel))
-    assert_close(loaded.dense(), expected, 1e-6)
-    assert_close(loaded @ v, expected @ v, 1e-5)
-
-
-def test_a_stored_kernel_multiplies_where_the_extension_is_missing(monkeypatch):
-    kernel, v = ntkit.Kernel(ntkit.MLP([2, 8, 1]), points(20, 2).float()), torch.ones(20)
-    expected, stored = kernel @ v, pickle.dumps(kernel)
-    monkeypatch.setattr(cpu, "LOAD_FAILURE", "it is missing")
-    monkeypatch.delattr(cpu, "_native")
-    assert_close(pickle.loads(stored) @ v, expected, 1e-5)
 
 
 def test_any_tensor_can_be_the_vector():

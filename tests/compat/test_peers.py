@@ -10,7 +10,7 @@ import oracle
 import wild_zoo
 import zoo
 from ntkit.compat import asdl, torch_func, torchntk
-from ntkit.factors import source
+from ntkit.extract import extractor
 from oracle import assert_close, points
 
 ZOO = {**zoo.CHAINS, **zoo.OTHERS, **{name: pair[0] for name, pair in wild_zoo.MODELS.items()}}
@@ -24,13 +24,13 @@ UNDER_VMAP = [
 @pytest.fixture
 def coverages(monkeypatch):
     """Of every evaluation."""
-    seen, label = [], source.Source._label
+    seen, label = [], extractor.Extractor._checked
 
     def recording(*arguments):
         seen.append(label(*arguments))
         return seen[-1]
 
-    monkeypatch.setattr(source.Source, "_label", recording)
+    monkeypatch.setattr(extractor.Extractor, "_checked", recording)
     return lambda: [set(factors.coverage.values()) for factors in seen]
 
 
@@ -55,7 +55,7 @@ def test_the_tutorial_is_exact_and_still_fused(name, coverages):
 @pytest.mark.parametrize("compute", ["full", "trace", "diagonal"])
 @pytest.mark.parametrize("function", torch_func.__all__)
 def test_exactly_the_given_values_count(function, compute, monkeypatch):
-    monkeypatch.setattr(source, "capture", lambda *_: pytest.fail("a chain should be swept"))
+    monkeypatch.setattr(extractor, "capture", lambda *_: pytest.fail("a chain should be swept"))
     net, other, x = ZOO["sine"](), ZOO["sine"](), points(6, 3)
     before = list(net.parameters())
     params = {name: p.detach() for name, p in other.named_parameters()}

@@ -13,7 +13,7 @@ from ntkit.backend.choice import choose_backend
 from ntkit.backend.cuda import backend as cuda_backend
 from ntkit.backend.cuda import gpu as gpu_module
 from ntkit.backend.cuda import self_check
-from ntkit.factors.terms import Side, Term
+from ntkit.jacobian.terms import Side, Term
 from oracle import assert_close, points
 from products import assert_within_rounding
 

@@ -15,7 +15,7 @@ from emulator import EmulatedGpu
 from ntkit.backend.choice import choose_backend
 from ntkit.backend.cuda import backend as cuda_backend
 from ntkit.backend.cuda.self_check import COSINE_PASSES, dtype_of, failure
-from ntkit.factors.terms import Side, Term, select_block
+from ntkit.jacobian.terms import Side, Term, select_block
 from oracle import assert_close, points
 from products import (
     NETWORKS,
@@ -26,6 +26,7 @@ from products import (
     map_factors,
     network_terms,
     odd_product,
+    terms_of,
 )
 
 POLICIES = ["f32-split", "f32-fma", "f64-m16n8k4", "f64-m8n8k4", "f64-fma"]
@@ -140,7 +141,7 @@ def test_more_than_2_to_the_31_entries(gpu, dtype):
     out = kernel.dense(torch.full((n, n), math.nan, dtype=dtype, device=gpu.device))
     assert out.sum(1).isfinite().all()
     for rows in (slice(0, 9), slice(n // 2, n // 2 + 9), slice(n - 130, n)):
-        terms = select_block(kernel._terms(), rows, slice(None))
+        terms = select_block(terms_of(kernel), rows, slice(None))
         assert_within_rounding(out[rows, None, :, None], terms)
         assert torch.equal(out[rows], out[:, rows].T)
 
@@ -184,7 +185,7 @@ def test_the_operator_and_arrays(gpu):
 def test_float64_sums_of_float32_factors(gpu):
     net, x = ntkit.MLP([2, 40, 40, 1]).to(gpu.device), points(50, 2).to(gpu.device)
     kernel = ntkit.Kernel(net, x, dtype=torch.float64, factor_dtype=torch.float32, backend="cuda")
-    assert_within_rounding(kernel.dense()[:, None, :, None], kernel._terms())
+    assert_within_rounding(kernel.dense()[:, None, :, None], terms_of(kernel))
 
 
 def test_the_tf32_switch_changes_no_bit(gpu, route):

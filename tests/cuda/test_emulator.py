@@ -10,7 +10,7 @@ from emulator import EmulatedGpu
 from emulator.build import FAULTS
 from ntkit import NTKError
 from ntkit.backend.cuda.self_check import dtype_of, failure
-from ntkit.factors.terms import Side, Term
+from ntkit.jacobian.terms import Side, Term
 from oracle import points
 
 POLICIES = ["f32-split", "f32-fma", "f64-m16n8k4", "f64-m8n8k4", "f64-fma"]

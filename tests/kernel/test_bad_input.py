@@ -59,7 +59,7 @@ def test_overflow_names_the_layer_and_leaves_out_alone():
     out = torch.zeros(20, 20)
     with refused(ValueError, "layer 'layers.1' overflowed float32.*row 0.*float64"):
         ntkit.ntk(net, X, out=out)
-    with refused(ValueError, r"layer 'parameter 2 \(8×8\)' overflowed float32"):
+    with refused(ValueError, "layer 'layers.1' overflowed float32"):
         ntkit.ntk(lambda x: net(x), X, out=out)
     assert not out.any()
     assert ntkit.ntk(net, X, dtype=torch.float64).isfinite().all()

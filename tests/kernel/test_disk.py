@@ -17,6 +17,7 @@ import oracle
 import wild_zoo
 from ntkit.kernel import disk
 from oracle import assert_close, points
+from products import jacobian_of
 
 NET, X = ntkit.MLP([2, 9, 2], dtype=torch.float64), points(37, 2)
 
@@ -53,7 +54,7 @@ def test_from_a_kernel_whose_factors_are_recomputed(path, name):
     net, x = wild_zoo.MODELS[name][0](), points(40, 3)
     with ntkit.memory_budget(5e4):
         kernel = ntkit.Kernel(net, x)
-    assert len(kernel._factors.ranges) > 1
+    assert len(jacobian_of(kernel).ranges) > 1
     assert_close(np.array(kernel.dense(out=path)), oracle.kernel(net, x))
 
 

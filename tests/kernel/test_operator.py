@@ -55,8 +55,8 @@ def test_layers_are_named_and_are_their_parameters_own_kernels():
     for kernel, layer in zip(layers.values(), net.layers, strict=True):
         assert_close(kernel.dense(), oracle.kernel(net, x, parameters=list(layer.parameters())))
 
-    anonymous = ntkit.Kernel(lambda x: net(x), x).by_layer()
-    assert list(anonymous) == ["parameter 0 (4×2)", "parameter 2 (3×4)", "parameter 4 (2×3)"]
+    w, b = net.layers[0].parameters()
+    assert list(ntkit.Kernel(lambda x: x @ w.T + b, x).by_layer()) == ["parameter 0 (4×2)"]
     named = {"W": net.layers[1].weight, "b": net.layers[1].bias}
     assert list(ntkit.Kernel(lambda x: net(x), x, params=named).by_layer()) == ["W"]
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ntkit import cli
-from ntkit.kernel import ranks
+from ntkit import cli, ranks
 from oracle import points
 from tools import ROOT, torchrun
 

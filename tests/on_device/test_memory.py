@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ntkit
-from ntkit.spectra import eigh
+from ntkit.solvers import eigh
 from oracle import assert_close, points
 
 N = 30

@@ -79,7 +79,7 @@ def test_a_graph_that_the_user_built_with_cudnn(device, monkeypatch):
     expected = oracle.kernel(net, x := points(7, 3))
     y = convert(net, torch.float64, device)(x.to(device))
     monkeypatch.setattr(
-        "ntkit.factors.capture.route.explicit_gradients", lambda *_: pytest.fail("a site was lost")
+        "ntkit.extract.graph.capture.explicit_gradients", lambda *_: pytest.fail("a site was lost")
     )
     assert_close(autograd_ntk(net, y).cpu(), expected)
 

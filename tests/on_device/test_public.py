@@ -1,5 +1,6 @@
 """Every public function gives on the device what it gives on the host. A new one needs a case."""
 
+import copy
 import inspect
 
 import numpy as np
@@ -111,7 +112,7 @@ CASES = {
         ntkit.predict(s.net, s.x, s.y, s.other),
         ntkit.predict(s.net, s.x, s.y.cpu().numpy(), s.other, steps=[1, 9], learning_rate=0.01),
     ],
-    ntkit.Kernel: lambda s: s.kernel.shape,
+    ntkit.Kernel: lambda s: copy.deepcopy(s.kernel).dense(),
     ntkit.Kernel.dense: lambda s: [s.kernel.dense(), s.kernel.dense(np.empty((20, 20)))],
     ntkit.Kernel.cross: lambda s: s.kernel.cross(ntkit.Kernel(s.net, s.other)),
     ntkit.Kernel.diagonal: lambda s: s.kernel.diagonal(),

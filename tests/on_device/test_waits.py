@@ -81,7 +81,7 @@ def test_a_capture_waits_at_most_eight_times_and_a_call_no_more_for_more_layers(
         net = convert(MODELS[name](depth), torch.float64, device)
         ntkit.ntk(net, x)  # The kernels check themselves on their first use.
         capture = waits(partial(ntkit.Kernel, net, x))
-        assert 0 < len(capture) <= 8 + (name in ("residual", "tables", "sorted")), capture
+        assert 0 < len(capture) <= 8, capture
         calls.add(len(waits(partial(ntkit.ntk, net, x))) - len(capture))
     assert calls == {3 if name == "tables" else 0}  # Sparse rows are multiplied on the host.
 

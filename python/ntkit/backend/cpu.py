@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ntkit.backend.portable import Backend, Progress, is_thin
+from ntkit.backend.portable import Backend, Layer, is_thin
 from ntkit.errors import NTKValueError
-from ntkit.factors.chain import Layer
-from ntkit.factors.products import Outer
-from ntkit.factors.terms import Term
+from ntkit.jacobian.parts import Bilinear
+from ntkit.jacobian.terms import Term
 from ntkit.memory import ALWAYS_FITS, allocate, chosen_budget
+from ntkit.progress import Progress
+from ntkit.torch_internals import is_transformed
 
 try:
     from ntkit.backend import _native
@@ -29,48 +29,8 @@ _WIDEST_VECTOR = 1024  # A wider explicit gradient is read faster in place, by t
 
 
 def usable_isas() -> list[str]:
-    """Fastest first."""
+    """List the instruction sets that can run here, the fastest first."""
     return [name for name, usable in _native.isas().items() if usable]
-
-
-class _Products:
-    def __init__(self, isa: str) -> None:
-        self._how = isa, torch.get_num_threads()
-
-    def takes(self, outers: Sequence[Outer], pulling: bool) -> list[bool]:
-        def suits(k: int, a: int, b: int) -> bool:
-            # A push reads the right factor again for each vector, which only a deep product hides.
-            return (a > 1 or b <= _WIDEST_VECTOR) and (pulling or k <= 2 or a >= _DEEP)
-
-        suited = [suits(*outer.matrices.shape) for outer in outers]
-        fits = not pulling or self._copies_fit(list(compress(outers, suited)))
-        return [fits and one for one in suited]
-
-    def _copies_fit(self, outers: Sequence[Outer]) -> bool:
-        """In a pull, each thread has its own matrices, padded to whole tiles, and its scratch.
-        These are upper bounds on what csrc/cpu/products.cpp allocates."""
-        each, factors = 0, 0
-        for left, right, matrices in outers:
-            k, a, b = matrices.shape
-            each += ((k * a + 24) * (b + 48) + 192 * (a + k)) * matrices.element_size()
-            factors += left.nbytes + right.nbytes
-        room = min(max(factors / 4, ALWAYS_FITS), chosen_budget() / 8)
-        return self._how[1] * (each + 2**18) <= room
-
-    # The caller's tensors are not handed over: they may be lazy or misaligned, and one that NumPy
-    # has seen can no longer be resized.
-    def pull(self, outers: Sequence[Outer], vectors: Tensor) -> None:
-        own = vectors.new_empty(vectors.shape).copy_(vectors)
-        _native.pull(_arrays(outers), own.numpy(), *self._how)
-
-    def push(self, outers: Sequence[Outer], out: Tensor) -> None:
-        own = out.new_zeros(out.shape)
-        _native.push(_arrays(outers), own.numpy(), *self._how)
-        out += own
-
-
-def _arrays(outers: Sequence[Outer]) -> list[Any]:
-    return [tuple(tensor.numpy() for tensor in outer) for outer in outers]
 
 
 class CpuBackend(Backend):
@@ -85,22 +45,26 @@ class CpuBackend(Backend):
         self.isa = forced or usable[0]
         self.label = f"cpu ({self.isa})"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """It may have been pickled on another kind of processor."""
-        vars(self).update(
-            state if LOAD_FAILURE or state["isa"] in usable_isas() else vars(CpuBackend())
-        )
-
     @property
     def _threads(self) -> int:
         return torch.get_num_threads()
 
-    @property
-    def products(self) -> _Products | None:
-        # Inside torch.func's transforms, a tensor has no memory to hand over.
-        if LOAD_FAILURE or torch._C._are_functorch_transforms_active():
-            return None
-        return _Products(self.isa)
+    # The caller's tensors are not handed over: they may be lazy or misaligned, and one that NumPy
+    # has seen can no longer be resized.
+    def vjp(self, queue: Sequence[Bilinear], vectors: Tensor) -> None:
+        native, rest = _share_out(queue, vectors, pulling=True)
+        if native:
+            own = vectors.new_empty(len(vectors), vectors.shape[2]).copy_(vectors[:, 0])
+            _native.pull(native, own.numpy(), self.isa, self._threads)
+        super().vjp(rest, vectors)
+
+    def jvp(self, queue: Sequence[Bilinear], out: Tensor) -> None:
+        native, rest = _share_out(queue, out, pulling=False)
+        if native:
+            own = out.new_zeros(len(out), out.shape[2])
+            _native.push(native, own.numpy(), self.isa, self._threads)
+            out[:, 0] += own
+        super().jvp(rest, out)
 
     def assemble(
         self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress = None
@@ -115,10 +79,11 @@ class CpuBackend(Backend):
     def _assemble(
         self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress
     ) -> None:
-        arrays = [
-            (f.numpy(), f_right.numpy(), offset, g.numpy(), g_right.numpy())
-            for (f, g), (f_right, g_right), offset in terms
-        ]
+        arrays = []
+        for (f, g), (f_right, g_right), offset in terms:
+            ours = f.numpy(), g.numpy()
+            theirs = ours if f is f_right and g is g_right else (f_right.numpy(), g_right.numpy())
+            arrays.append((ours[0], theirs[0], offset, ours[1], theirs[1]))
         _native.assemble(arrays, out.numpy(), symmetric, self.isa, self._threads, progress)
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
@@ -148,3 +113,34 @@ class CpuBackend(Backend):
         ]
         _native.sweep(x.numpy(), arrays, self.isa, self._threads)
         return values, backprops
+
+
+def _share_out(
+    queue: Sequence[Bilinear], vectors: Tensor, pulling: bool
+) -> tuple[list[Any], Sequence[Bilinear]]:
+    """Return the arrays of the products that are faster natively, and the rest of the queue."""
+    # Inside torch.func's transforms, a tensor has no memory to hand over.
+    if vectors.shape[1] != 1 or is_transformed():
+        return [], queue
+    taken, rest = [], []
+    for one in queue:
+        k, a, b = one.matrices.shape
+        # A push reads the far factor again for each vector, which only a deep product hides.
+        if (a > 1 or b <= _WIDEST_VECTOR) and (pulling or k <= 2 or a >= _DEEP):
+            near = one.far.new_ones(()).expand(len(one.far), 1, 1) if one.near is None else one.near
+            taken.append((near[:, 0].numpy(), one.far.numpy(), one.matrices.numpy()))
+        else:
+            rest.append(one)
+    return (taken, rest) if not pulling or _copies_fit(taken) else ([], queue)
+
+
+def _copies_fit(products: Sequence[Any]) -> bool:
+    """In a pull, each thread has its own matrices, padded to whole tiles, and its scratch. These
+    are upper bounds on what csrc/cpu/products.cpp allocates."""
+    each, factors = 0, 0
+    for near, far, matrices in products:
+        k, a, b = matrices.shape
+        each += ((k * a + 24) * (b + 48) + 192 * (a + k)) * matrices.itemsize
+        factors += near.nbytes + far.nbytes
+    room = min(max(factors / 4, ALWAYS_FITS), chosen_budget() / 8)
+    return torch.get_num_threads() * (each + 2**18) <= room

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ntkit import __version__
+from ntkit import __version__, torch_internals
 from ntkit.backend.choice import backends
 from ntkit.backend.cuda import gpu, self_check
 
@@ -30,10 +30,14 @@ def diagnose() -> dict[str, Any]:
     return {
         **versions(),
         "torch_cuda": torch.version.cuda,
+        "torch_lacks": (lacks := torch_internals.missing()),
         "cuda_build": build,
         "backends": {name: dataclasses.asdict(status) for name, status in statuses.items()},
         "gpus": cards,
-        "healthy": statuses["cpu"].usable and sound and (statuses["cuda"].usable or not cards),
+        "healthy": not lacks
+        and statuses["cpu"].usable
+        and sound
+        and (statuses["cuda"].usable or not cards),
     }
 
 

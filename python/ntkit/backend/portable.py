@@ -1,18 +1,18 @@
 """The `torch` backend: plain tiles on any device. It is also the interface that others refine."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ntkit.factors.chain import Layer
-from ntkit.factors.isolation import ordinary_torch
-from ntkit.factors.products import Native
-from ntkit.factors.terms import Term, select_block
+from ntkit.backend import products
+from ntkit.backend.tiles import mirroring, tiles_of
+from ntkit.full_precision import ordinary_torch
+from ntkit.jacobian.parts import Bilinear
+from ntkit.jacobian.terms import Term, select_block
 from ntkit.networks.activations import ACTIVATIONS
-
-Progress: TypeAlias = Callable[[float], object] | None
+from ntkit.progress import Progress
 
 # Rows of a tile: enough for a fast matrix product, and on a CPU few enough to stay in cache.
 _CPU_TILE = 512
@@ -20,13 +20,34 @@ _ACCELERATOR_TILE = 4096
 _THIN = 32  # Samples on the shorter side.
 
 
-class Backend:
-    label = "torch"
+class Layer(NamedTuple):
+    """One layer of a plain chain, `activation(s * (x Wᵀ + bias))`. The last has no activation."""
+
+    weight: Tensor
+    flipped: bool  # The tensor holds Wᵀ.
+    fan_in: int
+    fan_out: int
+    bias: Tensor | None = None
+    s: float | None = None
+    activation: str | None = None
 
     @property
-    def products(self) -> Native | None:
-        """Its own products with a Jacobian, where it has better ones than torch's."""
-        return None
+    def frequency(self) -> float:
+        return 1.0 if self.s is None else self.s
+
+
+class Backend:
+    """Does the arithmetic on factors. It knows nothing of the model that they came from."""
+
+    label = "torch"
+
+    def vjp(self, queue: Sequence[Bilinear], vectors: Tensor) -> None:
+        """Add each product with `vectors`, (samples, outputs, k), to its matrices."""
+        products.vjp(queue, vectors)
+
+    def jvp(self, queue: Sequence[Bilinear], out: Tensor) -> None:
+        """Add each product with its matrices to `out`, (samples, outputs, k)."""
+        products.jvp(queue, out)
 
     def assemble(
         self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress = None
@@ -39,21 +60,19 @@ class Backend:
         device = terms[0].left.backprops.device if terms else out.device
         side = _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
         tiles = tiles_of(out.shape, side, symmetric)
-        for done, (rows, columns) in enumerate(tiles, start=1):
+        for done, (tile, block) in enumerate(mirroring(tiles, out), start=1):
             with ordinary_torch(device):
-                tile = torch.zeros(out[rows, :, columns].shape, dtype=out.dtype, device=device)
-                _add_terms(select_block(terms, rows, columns), tile)
-            if symmetric and rows == columns:
-                square = tile.flatten(2).flatten(0, 1)
-                tile = (square.tril() + square.tril(-1).T).view_as(tile)
-            elif symmetric:
-                out[columns, :, rows] = tile.permute(2, 3, 0, 1)
-            out[rows, :, columns] = tile
+                total = torch.zeros(block.shape, dtype=out.dtype, device=device)
+                _add_terms(select_block(terms, tile.rows, tile.columns), total)
+            if tile.symmetric:
+                square = total.flatten(2).flatten(0, 1)
+                total = (square.tril() + square.tril(-1).T).view_as(total)
+            block.copy_(total)
             if progress is not None:
                 progress(done / len(tiles))
 
     def propagate(self, layers: Sequence[Layer], x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Each layer's values, (samples, units), and each hidden layer's backprops,
+        """Return each layer's values, (samples, units), and each hidden layer's backprops,
         (samples, outputs, units). Weights are (units, in), detached, and of x's dtype."""
         values, slopes = [], []
         for layer in layers:
@@ -75,7 +94,7 @@ class Backend:
         return values, backprops[::-1]
 
     def activate(self, layer: Layer, z: Tensor) -> tuple[Tensor, Tensor]:
-        """A hidden layer's values and their slopes, from a z that lacks its bias and is used up."""
+        """Return a hidden layer's values and slopes. z lacks its bias, and is overwritten."""
         assert layer.activation is not None
         if layer.bias is not None:
             z += layer.bias
@@ -84,24 +103,8 @@ class Backend:
         return values, activation.slope(argument, values).mul_(layer.frequency)
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left @ right.T`, in new, contiguous memory."""
+        """Return `left @ right.T` in new, contiguous memory."""
         return left @ right.T
-
-
-def tiles_of(shape: Sequence[int], side: int, symmetric: bool) -> list[tuple[slice, slice]]:
-    """Ranges of samples that cut a result, or its lower triangle, into tiles of about `side` rows
-    and columns. The first tile is the largest."""
-
-    def cut(samples: int, outputs: int) -> list[slice]:
-        size = max(side // outputs, 1)
-        return [slice(start, start + size) for start in range(0, samples, size)]
-
-    down, across = cut(*shape[:2]), cut(*shape[2:])
-    return [
-        (rows, columns)
-        for i, rows in enumerate(down)
-        for columns in (across[: i + 1] if symmetric else across)
-    ]
 
 
 def is_thin(out: Tensor) -> bool:

@@ -52,7 +52,7 @@ def run(
     from ntkit.arrays import as_dtype
     from ntkit.bench import meters, race
     from ntkit.cli.inputs import device_of
-    from ntkit.full_precision import FULL_PRODUCTS
+    from ntkit.full_precision import full_products
     from ntkit.io.results import as_json, prepare_folder, write_figure, write_json
     from ntkit.memory import require_memory
     from ntkit.plots.roofline import roofline
@@ -79,7 +79,7 @@ def run(
     }
     for label, name in product([options.dtype] if options.dtype else _DTYPES, shapes):
         say(f"timing {name} in {label}")
-        with FULL_PRODUCTS:  # With TF32, the rivals would not be computing in float32.
+        with full_products():  # With TF32, the rivals would not be computing in float32.
             problem = race.Problem.of(shapes[name], as_dtype(label, "bench"), device)
             field = (contenders or race.local_contenders)(problem)
             rows += race.race(name, problem, field, options.rounds, slow)

@@ -26,6 +26,7 @@ def _table(report: dict[str, Any]) -> str:
     lines = [
         ("ntkit", f"{report['ntkit']} on Python {report['python']}"),
         ("torch", f"{report['torch']}, with {torch_cuda}"),
+        ("torch lacks", ", ".join(report["torch_lacks"]) or "nothing that ntkit reads"),
         ("CUDA kernels", report["cuda_build"] or "not built"),
     ]
     for name, status in report["backends"].items():

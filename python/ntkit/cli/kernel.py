@@ -20,7 +20,7 @@ from ntkit.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from ntkit.kernel.ranks import Ranks
+    from ntkit.ranks import Ranks
 
 
 def add_command(commands: Any) -> None:
@@ -43,11 +43,10 @@ def _run(options: argparse.Namespace) -> None:
     import torch
 
     from ntkit.arrays import as_dtype
-    from ntkit.backend.choice import choose_backend
     from ntkit.cli.inputs import device_of, network_of, require_other, signal_of
-    from ntkit.factors.source import Source
     from ntkit.kernel.disk import write_kernel
     from ntkit.kernel.partial_file import checked_path
+    from ntkit.kernel.request import Request
 
     start, size = perf_counter(), options.size
     dtype, device = as_dtype(options.dtype, "kernel"), device_of(options)
@@ -57,20 +56,19 @@ def _run(options: argparse.Namespace) -> None:
             path = checked_path(options.out)
             require_other(path, options)
             signal = signal_of(options, not first, side=size, square=True, samples=size, rows=size)
-            x, backend = torch.from_numpy(signal.x).to(device), choose_backend("auto", device)
-            source = Source(network_of(options, x, dtype), None, None, None)
-            factors = source.factors(source.place(x, "the input"), "the input", backend)
+            x = torch.from_numpy(signal.x).to(device)
+            gram = Request(network_of(options, x, dtype), {"the input": x}).gram()
         if first:
-            rows = len(x) * factors.outputs
+            rows = gram.shape[0]
             say(f"writing the {rows:,} × {rows:,} kernel of points in {x.shape[1]} dimensions")
-        write_kernel(path, factors, factors, "matrix", dtype, backend, first, ranks)
+        write_kernel(path, gram, first, ranks)
 
     report = {
         "file": str(options.out),
         "n": len(x),
         "taken": signal.taken,
         "dtype": options.dtype,
-        "backend": backend.label,
+        "backend": gram.backend.label,
         "ranks": ranks.size,
         "seconds": round(perf_counter() - start, 3),
     }
@@ -84,7 +82,7 @@ def _ranks() -> Iterator["Ranks"]:
     """Those that torchrun started. They exchange only a few words, so gloo will do on GPUs too."""
     from torch import distributed
 
-    from ntkit.kernel.ranks import ranks_of
+    from ntkit.ranks import ranks_of
 
     if (
         "MASTER_ADDR" not in os.environ

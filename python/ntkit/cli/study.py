@@ -108,7 +108,7 @@ STUDIES = {
 }
 # For those that fit a signal: a picture's longer side, and the points of a sound or a table.
 SIZES = {"frequency": (48, 2048), "drift": (24, 512)}
-DRAWN_SIDE = 512  # For the others, which draw points from a picture's grid.
+_DRAWN_SIDE = 512  # For the others, which draw points from a picture's grid.
 
 
 def add_command(commands: Any) -> None:
@@ -131,7 +131,7 @@ def _add_flags(parser: argparse.ArgumentParser, study: str, defaults: dict[str, 
         add("--channels", action="store_true", help="keep colours, or a sound's two sides")
     else:
         add("input", nargs="?", type=Path, metavar="INPUT", help=f"{files}, to draw points from")
-        sizes = f"a picture's longer side (default: {DRAWN_SIDE}), or else points (default: all)"
+        sizes = f"a picture's longer side (default: {_DRAWN_SIDE}), or else points (default: all)"
         add("--size", type=positive, help=sizes)
     for flag, default in defaults.items():
         about, kind = (
@@ -149,4 +149,4 @@ def _add_flags(parser: argparse.ArgumentParser, study: str, defaults: dict[str, 
 def _run(options: argparse.Namespace) -> None:
     from ntkit.cli.study_run import run
 
-    run(options, SIZES.get(options.study))
+    run(options, SIZES.get(options.study), _DRAWN_SIDE)

@@ -13,7 +13,6 @@ from ntkit import studies
 from ntkit.backend.diagnosis import versions
 from ntkit.cli.inputs import device_of, factory_of, name_of, require_other, signal_of
 from ntkit.cli.options import say
-from ntkit.cli.study import DRAWN_SIDE
 from ntkit.cli.study_text import table
 from ntkit.errors import NTKValueError
 from ntkit.io.journal import Journal
@@ -22,7 +21,7 @@ from ntkit.plots import studies as figures
 from ntkit.studies.points import DRAWN
 
 
-def run(options: argparse.Namespace, sizes: tuple[int, int] | None) -> None:
+def run(options: argparse.Namespace, sizes: tuple[int, int] | None, drawn_side: int) -> None:
     start, name = perf_counter(), options.study
     arguments = {key: getattr(options, key) for key in getattr(options, "given", ())}
     if "activation" in arguments:
@@ -31,7 +30,7 @@ def run(options: argparse.Namespace, sizes: tuple[int, int] | None) -> None:
         raise NTKValueError("--weights needs --model, as a study makes its own built-in networks.")
     if options.weights and name == "drift":  # Nothing random is left.
         arguments.setdefault("seeds", 1)
-    data, source = _data(options, arguments, sizes)
+    data, source = _data(options, arguments, sizes, drawn_side)
 
     suffixes = {"runs": "csv", "report": "json", "figure": "png", "figure_pdf": "pdf"}
     suffixes |= {"network": "pt"} if name == "memorization" else {}
@@ -67,7 +66,10 @@ def run(options: argparse.Namespace, sizes: tuple[int, int] | None) -> None:
 
 
 def _data(
-    options: argparse.Namespace, arguments: dict[str, Any], sizes: tuple[int, int] | None
+    options: argparse.Namespace,
+    arguments: dict[str, Any],
+    sizes: tuple[int, int] | None,
+    drawn_side: int,
 ) -> tuple[list[Any], dict[str, Any]]:
     """The study's leading arguments, and what the report says of the user's files."""
     source = {key: str(value) for key in ("model", "weights") if (value := getattr(options, key))}
@@ -85,7 +87,7 @@ def _data(
 
     if sizes is None:
         size = options.size
-        signal = signal_of(options, side=size or DRAWN_SIDE, samples=size, rows=size)
+        signal = signal_of(options, side=size or drawn_side, samples=size, rows=size)
     else:
         side, points = (options.size or size for size in sizes)
         signal = signal_of(

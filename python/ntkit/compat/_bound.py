@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as trees
 
 from ntkit.arrays import as_tensor
 from ntkit.errors import NTKTypeError, NTKValueError
-from ntkit.factors.chain import is_stand_in
+from ntkit.extract.chain.recognise import is_placeholder
+from ntkit.torch_internals import trees
 
 
 class Bound(nn.Module):
@@ -51,7 +51,7 @@ class Bound(nn.Module):
         self._shapes: set[tuple[int, ...]] = set()
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_stand_in(x):
+        if is_placeholder(x):
             if not self._traceable:
                 raise NTKValueError("not a chain")
             return self._call(x)
@@ -83,8 +83,8 @@ class Bound(nn.Module):
     def _call(self, x: Tensor) -> Any:
         function, values, structure = self._parts
         values = list(values)
-        for place, parameter in zip(self._places, self._parameters.values(), strict=True):
-            values[place] = parameter
+        for i, place in enumerate(self._places):
+            values[place] = getattr(self, str(i))
         return function(trees.tree_unflatten(values, structure), x)
 
 

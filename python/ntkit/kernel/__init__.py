@@ -1,1 +1,1 @@
-"""From factors to the kernel: dense, or as an operator."""
+"""The Gram of two Jacobians, the public calls that make one, and its files."""

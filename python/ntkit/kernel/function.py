@@ -7,16 +7,11 @@ from typing import Any
 import torch
 
 from ntkit.arrays import Array, like
-from ntkit.backend.choice import choose_backend
-from ntkit.errors import NTKValueError, require_choice
-from ntkit.factors.inputs import without_leading_one
-from ntkit.factors.parameters import Params
-from ntkit.factors.source import Source
-from ntkit.kernel.dense import OUTPUTS, assemble, dense_shape
-from ntkit.kernel.destination import require_room
+from ntkit.extract.selection import Params
 from ntkit.kernel.disk import write_kernel
 from ntkit.kernel.partial_file import checked_path
-from ntkit.kernel.progress import ProgressOption
+from ntkit.kernel.request import Request
+from ntkit.progress import ProgressOption
 
 
 def ntk(
@@ -65,31 +60,12 @@ def ntk(
     >>> ntk(layer, torch.tensor([[1.0], [2.0]]), outputs="trace").tolist()
     [[4.0, 6.0], [6.0, 10.0]]
     """
-    require_choice("ntk", "outputs", outputs, OUTPUTS)
     path = checked_path(out) if isinstance(out, str | os.PathLike) else None
-    source = Source(model, params, dtype, factor_dtype)
-    symmetric = x2 is None or x2 is x1
-    name = "x" if symmetric else "x1"
-    first = source.place(x1, name)
-    second = first if symmetric else source.place(x2, "x2")
-    if first.device != second.device:
-        raise NTKValueError(
-            f"ntk: x1 is on {first.device} and x2 is on {second.device}. Move them to one device."
-        )
-    chosen = choose_backend(backend, first.device)
+    inputs = {"x": x1} if x2 is None or x2 is x1 else {"x1": x1, "x2": x2}
+    request = Request(model, inputs, outputs, params, dtype, factor_dtype, backend)
     if out is None:
-        # Refuse what cannot fit before the model runs, taking the least for what is not known yet.
-        rows, columns = (
-            (len(without_leading_one(x)), source.outputs or 1) for x in (first, second)
-        )
-        require_room(
-            dense_shape(outputs, rows, columns), source.dtype or torch.float32, first.device
-        )
-
-    left = source.factors(first, name, chosen)
-    right = left if symmetric else source.factors(second, "x2", chosen)
-    assert source.dtype is not None
+        request.require_room()
     if path is not None:
-        return write_kernel(path, left, right, outputs, source.dtype, chosen, progress)
-    result = assemble(left, right, outputs, source.dtype, chosen, out, progress)
+        return write_kernel(path, request.gram(), progress)
+    result = request.gram().dense(out, progress)
     return like(result, x1) if out is None else out

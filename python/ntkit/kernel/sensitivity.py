@@ -1,4 +1,4 @@
-"""How far rounding has moved the Jacobian. It depends on s and the weights, so it is measured."""
+"""Measures how far rounding has moved the Jacobian, which depends on s and on the weights."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,13 +7,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ntkit.backend.portable import Backend
 from ntkit.errors import NTKError
-from ntkit.factors.inputs import without_leading_one
-from ntkit.factors.isolation import MODEL_LOCK
-from ntkit.factors.jacobian import Factors
-from ntkit.factors.source import Source
-from ntkit.kernel.matrix_free import pull_through
+from ntkit.extract.batch import Batch
+from ntkit.extract.extractor import Extractor
+from ntkit.kernel.gram import Gram
 
 # Rounding along a sum of 256 products comes to about three times what one unit in the last place
 # of each weight does, and one sample of the effect is not its worst.
@@ -21,80 +18,65 @@ _NUDGED_SAFETY = 8
 _WIDENED_SAFETY = 2  # This is the error itself, seen through a few probes.
 _PROBES = 4
 
-_Change = Callable[[Tensor, bool], Tensor]  # From a tensor's values, and whether it is trainable.
-
 
 class Recipe:
-    """What a kernel was made from, with copies of the values that it had then."""
+    """Keeps what a kernel was made from, with copies of the values that it had then."""
 
-    def __init__(self, source: Source, x: Tensor, backend: Backend) -> None:
-        self.source, self._backend = source, backend
-        self.x = x.detach().clone()
-        self._values = [
-            (tensor, tensor.detach().clone(), tensor.requires_grad)
-            for tensor in source.tensors().values()
+    def __init__(self, extractor: Extractor, batch: Batch) -> None:
+        self.extractor, self.batch = extractor, batch.mapped(lambda x: x.detach().clone())
+        self._values = {
+            id(tensor): (tensor.detach().clone(), tensor.requires_grad)
+            for _, tensor in extractor.tensors()
             if tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex())
-        ]
+        }
 
-    def jacobian_error(self, factors: Factors) -> float:
-        """An estimate, from above, of ‖ΔJ‖. The model is evaluated again with every weight and
-        input moved in its last place, and a float32 one also in float64, if it can be."""
-        generator, dtype = torch.Generator("cpu").manual_seed(0), factors.dtype
-        v = _signs((*factors.output.shape, _PROBES), generator, factors.device)
-        first = pull_through(factors, v, self._backend.products)
+    def jacobian_error(self, gram: Gram) -> float:
+        """Estimate ‖ΔJ‖ from above. The model is evaluated again with every weight and input moved
+        in its last place, and a float32 one also in float64, if it can be."""
+        generator, dtype = torch.Generator("cpu").manual_seed(0), gram.left.dtype
+        v = _signs((gram.left.output.numel(), _PROBES), generator, gram.device)
+        first = gram.left.vjp(v, gram.backend)
 
-        def distance(x: Tensor, dtype: torch.dtype, change: _Change) -> float:
-            """Random signs probe the Frobenius norm."""
-            with MODEL_LOCK, self._as_it_was(dtype, change):
-                moved = self.source.at(dtype).factors(x, "x", self._backend)
-                second = pull_through(moved, v, self._backend.products)
-            squares = (
-                (pulled - second.get(key, 0)).square().sum() for key, pulled in first.items()
-            )
-            return math.sqrt(sum(map(float, squares)) / _PROBES)
+        def distance(batch: Batch, dtype: torch.dtype, moves: Callable[[bool], bool]) -> float:
+            """Random signs probe the Frobenius norm. `moves` is told if a tensor is trainable."""
+            values = {
+                key: (nudged(own) if moves(trainable) else own, trainable)
+                for key, (own, trainable) in self._values.items()
+            }
+            moved = self.extractor.with_values(values, dtype).jacobian(batch, gram.backend)
+            second = moved.vjp(v, gram.backend)
+            squares = ((own - second.get(name, 0)).square().sum() for name, own in first.items())
+            return math.sqrt(sum(squares) / _PROBES)
 
         def nudged(values: Tensor) -> Tensor:
+            """The result is in the factors' dtype, or the values' own if that is wider."""
             steps = _signs(values.shape, generator, values.device)
             if not values.is_complex():  # A whole number may be an index, which must not fall.
                 steps = torch.where(values % 1 == 0, 1.5 + steps / 2, steps)
-            return values * (1 + torch.finfo(dtype).eps * steps)
+            moved = values * (1 + torch.finfo(dtype).eps * steps)
+            return moved.to(torch.promote_types(values.dtype, dtype))
 
-        def nudged_weights(values: Tensor, trainable: bool) -> Tensor:
-            return nudged(values) if trainable else values
+        def within_range(x: Tensor) -> Tensor:
+            """Keep each coordinate within the range that it has, outside which a feature grid has
+            no cell; unless so many lie at its ends that too little would move."""
+            moved = nudged(x)
+            x, axis = x.to(moved.dtype), self.batch.axis
+            inside = moved.clamp(x.amin(axis, keepdim=True), x.amax(axis, keepdim=True))
+            return torch.where(2 * (inside != x).sum() >= (moved != x).sum(), inside, moved)
 
-        def nudged_all(values: Tensor, _: bool) -> Tensor:
-            return nudged(values)
-
-        wide = dtype if not self.x.is_floating_point() else torch.promote_types(self.x.dtype, dtype)
-        moved_x = _within_range(nudged(self.x.double()).to(wide), self.x.to(wide))
         error = None
         # The model may need its whole numbers, or the bounds that it keeps in buffers, as they are.
-        for x in (moved_x, self.x):
+        for batch in (self.batch.mapped(within_range), self.batch):
             with _if_the_model_allows():
-                error = _NUDGED_SAFETY * distance(x, dtype, nudged_all)
+                error = _NUDGED_SAFETY * distance(batch, dtype, lambda trainable: True)
                 break
         if error is None:
-            error = _NUDGED_SAFETY * distance(self.x, dtype, nudged_weights)
+            error = _NUDGED_SAFETY * distance(self.batch, dtype, lambda trainable: trainable)
         if dtype == torch.float32:
             with _if_the_model_allows():
-                widened = distance(self.x, torch.float64, lambda values, _: values.clone())
+                widened = distance(self.batch, torch.float64, lambda trainable: False)
                 error = max(error, _WIDENED_SAFETY * widened)
         return error
-
-    @contextmanager
-    def _as_it_was(self, dtype: torch.dtype, change: _Change) -> Iterator[None]:
-        before = [(tensor.data, tensor.requires_grad) for tensor, _, _ in self._values]
-        try:
-            for tensor, values, trainable in self._values:
-                tensor.data = change(values, trainable).to(
-                    dtype.to_complex() if values.is_complex() else dtype
-                )
-                _set_trainable(tensor, trainable)
-            yield
-        finally:
-            for (tensor, _, _), (data, trainable) in zip(self._values, before, strict=True):
-                tensor.data = data
-                _set_trainable(tensor, trainable)
 
 
 @contextmanager
@@ -105,19 +87,6 @@ def _if_the_model_allows() -> Iterator[None]:
     except NTKError as error:
         if isinstance(error, MemoryError):
             raise
-
-
-def _within_range(moved: Tensor, x: Tensor) -> Tensor:
-    """Keep each coordinate within the range that it has in x, outside which a feature grid has no
-    cell; unless so many lie at its ends that too little would move."""
-    rows = without_leading_one(x)
-    inside = moved.clamp(rows.amin(0), rows.amax(0))
-    return torch.where(2 * (inside != x).sum() >= (moved != x).sum(), inside, moved)
-
-
-def _set_trainable(tensor: Tensor, trainable: bool) -> None:
-    if tensor.requires_grad != trainable:
-        tensor.requires_grad_(trainable)
 
 
 def _signs(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:

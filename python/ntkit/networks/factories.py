@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ntkit.arrays import dtype_name
 from ntkit.errors import NTKTypeError, NTKValueError
 from ntkit.index_guard import indices_in_range
+from ntkit.torch_internals import apply_to_tensors
 
 Factory: TypeAlias = Callable[..., nn.Module] | nn.Module
 
@@ -29,10 +30,10 @@ def require_argument(caller: str, factory: Factory, name: str) -> None:
 
 def build(caller: str, factory: Factory, offers: Mapping[str, Any], seed: int) -> nn.Module:
     """A new module in eval mode. The factory gets those `offers` that it has arguments for."""
+    if isinstance(factory, nn.Module):
+        return copy_of(factory).eval()
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
         torch.manual_seed(seed)
-        if isinstance(factory, nn.Module):
-            return copy_of(factory).eval()
         made = factory(**{name: value for name, value in offers.items() if _accepts(factory, name)})
     if not isinstance(made, nn.Module):
         raise NTKTypeError(
@@ -58,7 +59,7 @@ def convert(model: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Mo
         for tensor in _held(module):
             moved = converted(tensor.data).requires_grad_(tensor.requires_grad)
             torch.utils.swap_tensors(tensor, moved)
-    return model._apply(converted)
+    return apply_to_tensors(model, converted)
 
 
 def _held(value: object) -> Iterator[Tensor]:

@@ -61,12 +61,11 @@ class MLP(nn.Module):
         )
         self.layers = nn.ModuleList()
         for fan_in, fan_out in shapes:
-            with torch.random.fork_rng(devices=[]):  # nn.Linear draws weights of its own.
-                layer = nn.Linear(fan_in, fan_out, bias=bias, device="cpu", dtype=dtype)
+            # On the meta device, nn.Linear draws no weights from the global generator.
+            layer = nn.Linear(fan_in, fan_out, bias=bias, device="meta", dtype=dtype)
             drawn = draw_layer(init, fan_in, fan_out, self.s, not self.layers, generator)
-            with torch.no_grad():
-                for parameter, values in zip(layer.parameters(), drawn, strict=False):
-                    parameter.copy_(values)
+            for name, values in zip(("weight", "bias")[: 1 + bool(bias)], drawn, strict=False):
+                setattr(layer, name, nn.Parameter(values.to(dtype).contiguous()))
             self.layers.append(layer.to(torch.get_default_device()))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

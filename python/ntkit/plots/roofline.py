@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ntkit.plots.style import GUIDE, colour, panels
-from ntkit.studies.sweep import Row, grouped
+from ntkit.studies.runs import Row, grouped
 
 
 def roofline(rows: Sequence[Row], bandwidth: float, title: str) -> Figure:

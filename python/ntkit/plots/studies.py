@@ -13,7 +13,7 @@ from ntkit.plots.style import GUIDE, colour, curve, finish, network_label, panel
 from ntkit.studies import Study
 from ntkit.studies._frequency import response_column
 from ntkit.studies._memorization import EPSILONS, residual_column
-from ntkit.studies.sweep import Row, grouped
+from ntkit.studies.runs import Row, grouped
 
 _LAMBDA_MIN, _WIDTH = r"$\lambda_{\min}$", "width of the wide layer"
 _THIN: dict[str, Any] = {"band": False, "marker": "", "linewidth": 1.1}

@@ -21,6 +21,6 @@ from ntkit.studies._drift import drift
 from ntkit.studies._frequency import frequency
 from ntkit.studies._memorization import memorization
 from ntkit.studies._scaling import scaling
-from ntkit.studies.sweep import Study
+from ntkit.studies.runs import Study
 
 __all__ = ["Study", "assumptions", "drift", "frequency", "memorization", "scaling"]

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from ntkit.arrays import Array
 from ntkit.errors import NTKValueError
 from ntkit.kernel.operator import Kernel
-from ntkit.kernel.progress import ProgressOption
 from ntkit.networks.activations import ACTIVATIONS
 from ntkit.networks.factories import Factory
 from ntkit.networks.mlp import MLP
-from ntkit.spectra.eigh import eigvalsh
+from ntkit.progress import ProgressOption
+from ntkit.solvers.eigh import eigvalsh
 from ntkit.studies.exponents import fit_exponent, left_out_note
 from ntkit.studies.families import Families
 from ntkit.studies.points import Population
-from ntkit.studies.sweep import Cache, Device, Row, Run, Study, chosen_device, grouped, seed_list
+from ntkit.studies.runs import Cache, Case, Device, Row, Study, chosen_device, grouped, seed_list
 from ntkit.studies.widening import Widening, layers_of, least_singular_value
 
 QUANTITIES = ("sigma_min", "row_norm_min", "row_norm_mean", "row_norm_max", "lipschitz")
@@ -82,7 +82,7 @@ def assumptions(
     return Study("assumptions", settings, runs, {"exponents": exponents}, notes)
 
 
-def _measure(run: Run) -> list[Row]:
+def _measure(run: Case) -> list[Row]:
     layers = layers_of(Kernel(run.network, run.x, outputs="trace"))
     if not layers:
         raise NTKValueError("assumptions: the model has no plain linear layer that is trainable.")

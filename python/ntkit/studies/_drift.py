@@ -11,19 +11,20 @@ from torch import nn
 from ntkit.arrays import Array
 from ntkit.errors import NTKValueError, require_count, require_number
 from ntkit.kernel.operator import Kernel
-from ntkit.kernel.progress import ProgressOption
 from ntkit.networks.factories import Factory
-from ntkit.spectra.eigh import require_solver_memory
-from ntkit.spectra.prediction import Modes
-from ntkit.spectra.smallest import min_eigenvalue
-from ntkit.spectra.top import top_eigenpairs
+from ntkit.progress import ProgressOption
+from ntkit.solvers.eigh import require_solver_memory
+from ntkit.solvers.modes import Modes
+from ntkit.solvers.smallest import min_eigenvalue
+from ntkit.solvers.top import top_eigenpairs
+from ntkit.studies.descent import descend, loss_of, trainable
 from ntkit.studies.families import Families
 from ntkit.studies.points import as_signal
-from ntkit.studies.sweep import (
+from ntkit.studies.runs import (
     Cache,
+    Case,
     Device,
     Row,
-    Run,
     Study,
     chosen_device,
     counts,
@@ -32,7 +33,6 @@ from ntkit.studies.sweep import (
     smallest_columns,
     sweep,
 )
-from ntkit.studies.training import descend, loss_of, trainable
 
 _DIVERGED = 1e12  # Times the first loss.
 
@@ -79,10 +79,10 @@ def drift(
     require_solver_memory("drift", values.numel(), 5, torch.float64, where)
     marks = [0, *sorted({round(mark) for mark in np.geomspace(steps, 1, checkpoints)})]
 
-    def prepare(seed: int, activation: str) -> Run:
-        return Run(families.build(activation, seed, points, hidden, values), points, values)
+    def prepare(seed: int, activation: str) -> Case:
+        return Case(families.build(activation, seed, points, hidden, values), points, values)
 
-    def measure(run: Run, seed: int, activation: str) -> list[Row]:
+    def measure(run: Case, seed: int, activation: str) -> list[Row]:
         return [
             {"activation": activation, "seed": seed, **row}
             for row in _follow(run, marks, learning_rate)
@@ -116,7 +116,7 @@ def drift(
     return Study("drift", settings, runs, {"final": final}, notes)
 
 
-def _follow(run: Run, marks: list[int], rate: float | None) -> Iterator[Row]:
+def _follow(run: Case, marks: list[int], rate: float | None) -> Iterator[Row]:
     network, x, y = run
     assert y is not None
     first = Kernel(network, x).dense()

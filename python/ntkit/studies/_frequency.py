@@ -11,19 +11,20 @@ from torch import Tensor
 from ntkit.arrays import Array
 from ntkit.errors import NTKValueError, require_count, require_number
 from ntkit.kernel.operator import Kernel
-from ntkit.kernel.progress import ProgressOption
 from ntkit.networks.factories import Factory
-from ntkit.spectra.eigh import require_solver_memory
-from ntkit.spectra.prediction import Modes
-from ntkit.spectra.smallest import min_eigenvalue
+from ntkit.progress import ProgressOption
+from ntkit.solvers.eigh import require_solver_memory
+from ntkit.solvers.modes import Modes
+from ntkit.solvers.smallest import min_eigenvalue
+from ntkit.studies.descent import loss_of, train_with_adam
 from ntkit.studies.families import Families
 from ntkit.studies.fourier import Waves, points_per_axis
 from ntkit.studies.points import as_signal
-from ntkit.studies.sweep import (
+from ntkit.studies.runs import (
     Cache,
+    Case,
     Device,
     Row,
-    Run,
     Study,
     axis,
     chosen_device,
@@ -33,7 +34,6 @@ from ntkit.studies.sweep import (
     smallest_columns,
     sweep,
 )
-from ntkit.studies.training import loss_of, train_with_adam
 
 _LEAST_POINTS, _CANDIDATES = 8, 10
 _RIDGES = tuple(10 ** (-k / 2) for k in range(4, 21))  # Over λ_max.
@@ -92,10 +92,10 @@ def frequency(
     values, waves = _standardised(values), Waves.on(points)
     candidates = axis("frequency", "s", _candidates(points) if s is None else s)
 
-    def prepare(seed: int, s: float, activation: str) -> Run:
-        return Run(families.build(activation, seed, points, hidden, values, s=s), points, values)
+    def prepare(seed: int, s: float, activation: str) -> Case:
+        return Case(families.build(activation, seed, points, hidden, values, s=s), points, values)
 
-    def measure(run: Run, seed: int, s: float, activation: str) -> list[Row]:
+    def measure(run: Case, seed: int, s: float, activation: str) -> list[Row]:
         order = torch.from_numpy(np.random.default_rng(seed).permutation(len(points))).to(where)
         test, rest = order[:tested], order[tested:]
         response = waves.response(Kernel(run.network, points, outputs="trace"))
@@ -158,7 +158,7 @@ def _candidates(x: Tensor) -> list[float]:
     return [float(f"{s:.2g}") for s in np.geomspace(2, highest, _CANDIDATES) / extent]
 
 
-def _predict(run: Run, rest: Tensor, test: Tensor) -> Row:
+def _predict(run: Case, rest: Tensor, test: Tensor) -> Row:
     network, x, y = run
     assert y is not None
     kernel, wanted = Kernel(network, x[rest]), y - network(x).detach()

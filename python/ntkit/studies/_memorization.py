@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from ntkit.arrays import Array
+from ntkit.arrays import Array, real_size
 from ntkit.errors import require_count, require_number
-from ntkit.factors.jacobian import real_size
 from ntkit.kernel.operator import Kernel
-from ntkit.kernel.progress import ProgressOption
 from ntkit.networks.factories import Factory
-from ntkit.spectra.eigh import require_solver_memory
-from ntkit.spectra.smallest import min_eigenvalue
+from ntkit.progress import ProgressOption
+from ntkit.solvers.eigh import require_solver_memory
+from ntkit.solvers.smallest import min_eigenvalue
 from ntkit.studies.construction import direction, doubled
+from ntkit.studies.descent import loss_of, train_with_adam, trainable
 from ntkit.studies.families import Families
 from ntkit.studies.points import Population
-from ntkit.studies.sweep import (
+from ntkit.studies.runs import (
     Cache,
+    Case,
     Device,
     Fit,
     Row,
-    Run,
     Study,
     axis,
     chosen_device,
@@ -34,7 +34,6 @@ from ntkit.studies.sweep import (
     smallest_columns,
     sweep,
 )
-from ntkit.studies.training import loss_of, train_with_adam, trainable
 
 EPSILONS = tuple(10.0**-k for k in range(15))
 MEMORISED = 1e-2  # A relative residual, so a relative loss of its square.
@@ -83,13 +82,13 @@ def memorization(
     require_number("memorization", "learning_rate", learning_rate)
     where = chosen_device("memorization", device)
 
-    def prepare(seed: int, n: int, activation: str) -> Run:
+    def prepare(seed: int, n: int, activation: str) -> Case:
         x = population.draw(n, seed).to(where)
         network = families.build(activation, seed, x, hidden)
         labels = np.random.default_rng([n, seed, 0, 1]).standard_normal(tuple(network(x).shape))
-        return Run(network, x, torch.from_numpy(labels).to(where))
+        return Case(network, x, torch.from_numpy(labels).to(where))
 
-    def measure(run: Run, seed: int, n: int, activation: str) -> list[Row]:
+    def measure(run: Case, seed: int, n: int, activation: str) -> list[Row]:
         return [
             {"activation": activation, "n": n, "seed": seed, **_measure(run, steps, learning_rate)}
         ]
@@ -151,7 +150,7 @@ def _around(width: int, parameters: int) -> list[int]:
     return sorted({min(max(round(mark), 1), _MOST_BY_DEFAULT) for mark in marks})
 
 
-def _measure(run: Run, steps: int, rate: float) -> Row:
+def _measure(run: Case, steps: int, rate: float) -> Row:
     network, x, y = run
     assert y is not None
     require_solver_memory("memorization", y.numel(), 4, torch.float64, x.device)
@@ -168,7 +167,7 @@ def _measure(run: Run, steps: int, rate: float) -> Row:
     return row | {residual_column(epsilon): value for epsilon, value in residuals.items()}
 
 
-def _fit(run: Run, epsilon: float) -> Fit:
+def _fit(run: Case, epsilon: float) -> Fit:
     network, x, y = run
     assert y is not None
     wide = doubled(network, direction(network, x, y, Kernel(network, x))[0], epsilon)

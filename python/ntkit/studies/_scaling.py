@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from ntkit.arrays import Array
 from ntkit.kernel.operator import Kernel
-from ntkit.kernel.progress import ProgressOption
 from ntkit.networks.factories import Factory
-from ntkit.spectra.smallest import min_eigenvalue
+from ntkit.progress import ProgressOption
+from ntkit.solvers.smallest import min_eigenvalue
 from ntkit.studies.exponents import fit_exponent, left_out_note
 from ntkit.studies.families import Families
 from ntkit.studies.points import Population
-from ntkit.studies.sweep import (
+from ntkit.studies.runs import (
     Cache,
+    Case,
     Device,
     Row,
-    Run,
     Study,
     chosen_device,
     grouped,
@@ -78,7 +78,7 @@ def scaling(
     return Study("scaling", settings, runs, {"exponents": exponents}, notes)
 
 
-def _measure(run: Run) -> list[Row]:
+def _measure(run: Case) -> list[Row]:
     kernel = Kernel(run.network, run.x, outputs="trace")
     # Schur: λ_min(A ∘ B) ≥ λ_min(A) min diag B. A layer with fewer inputs than N adds nothing.
     lower = sum(

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ntkit.kernel.operator import Kernel
 from ntkit.networks.factories import copy_of
 from ntkit.networks.mlp import MLP
-from ntkit.spectra.prediction import Modes
-from ntkit.studies.training import trainable
+from ntkit.solvers.modes import Modes
+from ntkit.studies.descent import trainable
 
 
 def direction(

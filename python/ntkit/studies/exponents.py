@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ntkit.studies.sweep import Row
+from ntkit.studies.runs import Row
 
 CONFIDENCE = 0.95
 

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ntkit.errors import NTKValueError
-from ntkit.kernel.operator import Kernel
+from ntkit.kernel.operator import Kernel, state_of
 from ntkit.memory import require_memory, working_budget
 from ntkit.networks.mlp import MLP
-from ntkit.spectra.dense import dense_to_diagonalise
-from ntkit.spectra.eigh import eigh, solver_device
-from ntkit.spectra.floor import Estimate, Rounding, condition_number
-from ntkit.spectra.operators import as_operator
-from ntkit.spectra.smallest import estimate_of, zero
+from ntkit.solvers.eigh import eigh, solver_device
+from ntkit.solvers.floor import Estimate, Rounding, condition_number
+from ntkit.solvers.operators import as_operator
+from ntkit.solvers.smallest import estimate_of, zero
 
 _QUICK_ROWS = 64 * 64  # Up to here, every eigenvalue takes seconds.
 _MATRICES = 3  # The kernel, which becomes the eigenvectors, and LAPACK's workspace.
@@ -87,10 +86,10 @@ def whole_spectrum(
     report(f"{name}: assembling the {len(x):,} × {len(x):,} kernel")
     start = perf_counter()
     kernel = Kernel(net, x, outputs="trace")
-    matrix = dense_to_diagonalise(kernel, "spectrum", _MATRICES)
+    operator = as_operator(kernel, "spectrum")
+    matrix = operator.to_diagonalise("spectrum", _MATRICES)
     trace = float(matrix.diagonal().sum(dtype=torch.float64))  # This waits for a GPU.
     kernel_seconds = perf_counter() - start
-    operator, backend = as_operator(kernel, "spectrum"), kernel._backend
     cause, in_factors = operator.singular(), operator.factor_error()
 
     report(f"{name}: finding its eigenvalues")
@@ -114,7 +113,7 @@ def whole_spectrum(
         trace=trace,
         modes=modes,
         energy=energy_along(variation(signal), vectors),
-        backend=backend.label,
+        backend=state_of(kernel).gram.backend.label,
         kernel_seconds=kernel_seconds,
     )
 

@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ntkit.kernel.operator import Kernel
-from ntkit.spectra.density import Measure, lanczos
-from ntkit.spectra.floor import Estimate, Rounding, condition_number
-from ntkit.spectra.operators import as_operator
-from ntkit.spectra.smallest import smallest
-from ntkit.spectra.top import top_pairs
+from ntkit.kernel.operator import Kernel, state_of
+from ntkit.solvers.density import Measure, lanczos
+from ntkit.solvers.floor import Estimate, Rounding, condition_number
+from ntkit.solvers.operators import as_operator
+from ntkit.solvers.smallest import smallest
+from ntkit.solvers.top import top_pairs
 from ntkit.studies.spectrum import Rest, Spectrum, described, energy_along, variation
 
 _PROBES, _STEPS, _THRESHOLDS = 2, 20, 60
@@ -44,7 +44,7 @@ def top_of_spectrum(
 
         return heard
 
-    pairs = top_pairs(operator, top, heard=counting(f"finding the top {top}"))
+    pairs = top_pairs(operator, top, callback=counting(f"finding the top {top}"))
     if not pairs.converged:
         report(f"{name}: the top eigenpairs have not converged, and are rough")
     values, vectors = pairs.values.flip(0).cpu().numpy(), pairs.vectors.cpu()
@@ -81,7 +81,7 @@ def top_of_spectrum(
         trace=trace,
         modes=vectors.T.numpy(),
         energy=energy_along(signal, vectors.flip(1)),
-        backend=kernel._backend.label,
+        backend=state_of(kernel).gram.backend.label,
         kernel_seconds=kernel_seconds,
         rest=Rest(thresholds, counts, None if signal is None else _above(measures[-1], thresholds)),
     )

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ntkit.errors import NTKValueError, require_count
-from ntkit.kernel.operator import Kernel
-from ntkit.kernel.progress import ProgressOption
+from ntkit.kernel.operator import Kernel, state_of
+from ntkit.progress import ProgressOption
 from ntkit.studies.families import Families
 from ntkit.studies.points import Population
-from ntkit.studies.sweep import Cache, Row, Run, axis, counts, sweep
+from ntkit.studies.runs import Cache, Case, Row, axis, counts, sweep
 
 
 @dataclass(frozen=True)
@@ -60,19 +60,19 @@ class Widening:
 
     def run(
         self,
-        measure: Callable[[Run], list[Row]],
+        measure: Callable[[Case], list[Row]],
         seeds: list[int],
         device: torch.device,
         cache: Cache,
         progress: ProgressOption,
     ) -> list[Row]:
-        def prepare(seed: int, size: tuple[int, int], activation: str) -> Run:
+        def prepare(seed: int, size: tuple[int, int], activation: str) -> Case:
             (n, width), before = size, self.wide_layer - 1
             x = self.population.draw(n, seed, width).to(device)
             hidden = [*self.others[:before], width, *self.others[before:]]
-            return Run(self.families.build(activation, seed, x, hidden, width=width), x)
+            return Case(self.families.build(activation, seed, x, hidden, width=width), x)
 
-        def labelled(run: Run, seed: int, size: tuple[int, int], activation: str) -> list[Row]:
+        def labelled(run: Case, seed: int, size: tuple[int, int], activation: str) -> list[Row]:
             place = {"activation": activation, "n": size[0], "width": size[1], "seed": seed}
             return [place | row for row in measure(run)]
 
@@ -87,7 +87,7 @@ class Widening:
         return ["An exponent needs two widths or more."] * (len(self.sizes) < 2)
 
 
-class Layer(NamedTuple):
+class WeightFactors(NamedTuple):
     """A weight that is used once, and so adds (F Fᵀ) ∘ (G Gᵀ)."""
 
     name: str
@@ -95,13 +95,13 @@ class Layer(NamedTuple):
     row_norms: Tensor  # ‖G_i‖², (samples,), summed over outputs.
 
 
-def layers_of(kernel: Kernel) -> list[Layer]:
-    factors = kernel._factors.part(slice(0, kernel.shape[0]))
+def layers_of(kernel: Kernel) -> list[WeightFactors]:
+    jacobian = state_of(kernel).gram.left
+    ((_, block),) = jacobian.section(slice(0, jacobian.samples)).blocks()
     return [
-        Layer(entry.layer, use.features[:, 0], use.backprops.square().sum((1, 2)))
-        for entry in factors.parameters
-        if len(entry.gradient.uses) == 1 and entry.gradient.projection is None
-        if (use := entry.gradient.uses[0]).is_outer and use.features is not None
+        WeightFactors(parameter.layer, outer.features[:, 0], outer.backprops.square().sum((1, 2)))
+        for parameter in block.parameters
+        if len(parts := block.parts[parameter.name]) == 1 and (outer := parts[0].factored())
     ]
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from ntkit.backend.cuda.blocks import assemble_on_device, stream_to_host
 from ntkit.backend.cuda.gpu import Gpu
 from ntkit.backend.cuda.self_check import COSINE_PASSES, dtype_of, failure
-from ntkit.backend.portable import Backend, Progress, is_thin
+from ntkit.backend.portable import Backend, Layer, is_thin
 from ntkit.errors import NTKRuntimeError, NTKValueError, warn_once
-from ntkit.factors.chain import Layer
-from ntkit.factors.terms import Term, select_block
+from ntkit.jacobian.terms import Term, select_block
 from ntkit.memory import free_bytes, require_memory
+from ntkit.progress import Progress
 
 POLICY_VARIABLE = "NTKIT_CUDA_POLICY"
 

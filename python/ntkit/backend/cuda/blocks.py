@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from ntkit.backend.cuda.gpu import Gpu
-from ntkit.backend.portable import Progress, tiles_of
-from ntkit.factors.terms import Term, select_block
+from ntkit.backend.tiles import mirror_image, mirroring, tiles_of
+from ntkit.jacobian.terms import Term, select_block
+from ntkit.progress import Progress
 
 # Queues the sum of some terms into a tensor on the GPU; the last argument is `symmetric`.
 Launch: TypeAlias = Callable[[Sequence[Term], Tensor, bool], None]
@@ -17,11 +18,8 @@ Launch: TypeAlias = Callable[[Sequence[Term], Tensor, bool], None]
 def assemble_on_device(
     launch: Launch, terms: Sequence[Term], out: Tensor, symmetric: bool, side: int
 ) -> None:
-    for rows, columns in tiles_of(out.shape, side, symmetric):
-        block, diagonal = out[rows, :, columns], symmetric and rows == columns
-        launch(select_block(terms, rows, columns), block, diagonal)
-        if symmetric and not diagonal:
-            out[columns, :, rows] = block.permute(2, 3, 0, 1)
+    for tile, block in mirroring(tiles_of(out.shape, side, symmetric), out):
+        launch(select_block(terms, tile.rows, tile.columns), block, tile.symmetric)
 
 
 def stream_to_host(
@@ -36,7 +34,7 @@ def stream_to_host(
     """Returns once `out` is whole. Two slots take turns, so that one block is computed while the
     one before it crosses the bus and is put in its place."""
     tiles = tiles_of(out.shape, side, symmetric)
-    largest = out[tiles[0][0], :, tiles[0][1]].numel() * (2 if symmetric and len(tiles) > 1 else 1)
+    largest = tiles[0].places(out)[0].numel() * (2 if symmetric and len(tiles) > 1 else 1)
     slots = [
         _Slot(out.new_empty(largest, device=gpu.device), gpu.pinned(largest, out.dtype))
         for _ in tiles[:2]
@@ -45,15 +43,12 @@ def stream_to_host(
     try:
         for turn in range(len(tiles) + 1):
             if turn < len(tiles):
-                (rows, columns), slot = tiles[turn], slots[turn % 2]
-                diagonal = symmetric and rows == columns
-                slot.places = (out[rows, :, columns],)
-                if symmetric and not diagonal:
-                    slot.places += (out[columns, :, rows],)
+                tile, slot = tiles[turn], slots[turn % 2]
+                slot.places = tile.places(out)
                 block, *mirror = slot.parts(slot.on_device)
-                launch(select_block(terms, rows, columns), block, diagonal)
+                launch(select_block(terms, tile.rows, tile.columns), block, tile.symmetric)
                 if mirror:  # The bus is quicker than a transposition on the host.
-                    mirror[0].copy_(block.permute(2, 3, 0, 1))
+                    mirror[0].copy_(mirror_image(block))
                 copying.wait_stream(computing)
                 with gpu.runtime.stream(copying):
                     slot.send()
@@ -70,7 +65,7 @@ def stream_to_host(
 class _Slot:
     on_device: Tensor
     on_host: Tensor  # Pinned, or the copy to it could not overlap anything.
-    places: tuple[Tensor, ...] = ()  # Where in `out` its parts belong.
+    places: Sequence[Tensor] = ()  # Where in `out` its parts belong.
     arrived: Any = None
 
     def parts(self, buffer: Tensor) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ntkit.errors import NTKRuntimeError
-from ntkit.factors.terms import Term
+from ntkit.jacobian.terms import Term
 
 _REBUILD = "install the CUDA toolkit and run `NTKIT_CUDA=ON pip install --no-cache-dir .` again"
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ntkit.backend.cuda.gpu import Gpu
 from ntkit.errors import NTKRuntimeError
-from ntkit.factors.terms import Side, Term
+from ntkit.jacobian.terms import Side, Term
 
 COSINE_PASSES = {torch.float32: "f32-cosine", torch.float64: "f64-cosine"}
 

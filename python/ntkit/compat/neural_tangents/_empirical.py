@@ -1,28 +1,25 @@
 """The functions that make kernel functions."""
 
+import dataclasses
 import enum
 import functools
 import itertools
 from collections import namedtuple
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ntkit.arrays import as_tensor, like, require_finite
-from ntkit.backend.choice import choose_backend
-from ntkit.backend.portable import Backend
 from ntkit.compat._bound import Bound, second_input
 from ntkit.compat.neural_tangents._axes import Arrangement, Axes
 from ntkit.errors import NTKValueError
-from ntkit.factors.isolation import MODEL_LOCK, Borrowed, ordinary_torch
-from ntkit.factors.jacobian import Factors
-from ntkit.factors.source import Source
-from ntkit.factors.terms import pair_terms
-from ntkit.kernel.dense import assemble
-from ntkit.kernel.matrix_free import add_diagonal, product
+from ntkit.extract.extractor import Extractor
+from ntkit.full_precision import ordinary_torch
+from ntkit.kernel.gram import Gram
+from ntkit.kernel.request import Request
 
 Function = Callable[..., Any]
 
@@ -36,23 +33,14 @@ class NtkImplementation(enum.IntEnum):
     STRUCTURED_DERIVATIVES = 3
 
 
-class _Sides(NamedTuple):
-    left: Factors
-    right: Factors
-    shape: tuple[int, ...]  # Of one sample's output.
-    backend: Backend
-
-
-def _evaluate(f: Function, x1: Any, x2: Any, params: Any, options: dict[str, Any]) -> _Sides:
+def _evaluate(
+    f: Function, x1: Any, x2: Any, params: Any, options: dict[str, Any]
+) -> tuple[Gram, tuple[int, ...]]:
+    """Return the Gram, and the shape of one sample's output."""
     model = Bound(functools.partial(f, **options), params, per_sample=False, inputs=[x1, x2])
-    source, x2 = Source(model, model.named, None, None), second_input(x1, x2)
-    first = source.place(x1, "x1")
-    backend = choose_backend("auto", first.device)
-    left = source.factors(first, "x1", backend, lasting=True)
-    right = (
-        left if x2 is None else source.factors(source.place(x2, "x2"), "x2", backend, lasting=True)
-    )
-    return _Sides(left, right, model.output_shape(first), backend)
+    inputs = {"x1": x1} if second_input(x1, x2) is None else {"x1": x1, "x2": x2}
+    request = Request(model, inputs, params=model.named)
+    return request.gram(lasting=True), model.output_shape(request.batches[0].tensor)
 
 
 def empirical_ntk_fn(
@@ -68,14 +56,18 @@ def empirical_ntk_fn(
         raise NTKValueError(f"ntk: implementation must be 0, 1, 2 or 3, not {implementation!r}.")
 
     def ntk_fn(x1: Any, x2: Any, params: Any, **kwargs: Any) -> Any:
-        left, right, shape, backend = _evaluate(f, x1, x2, params, kwargs)
+        gram, shape = _evaluate(f, x1, x2, params, kwargs)
+        left, right = gram.left, gram.right
         axes = Arrangement.of(
             (left.samples, *shape), (right.samples, *shape), trace_axes, diagonal_axes
         )
-        dense = functools.partial(assemble, left, right, dtype=left.dtype, backend=backend)
+
+        def dense(outputs: str) -> Tensor:
+            return dataclasses.replace(gram, reduction=outputs).dense()
+
         outputs = set(range(1, len(shape) + 1))
         if axes.is_paired(0):
-            result = axes.from_blocks(_same_sample_blocks(left, right, axes))
+            result = axes.from_blocks(_same_sample_blocks(gram, axes))
         elif outputs <= axes.traced:
             result = dense(outputs="trace")
             result = result if axes.divisor == 1 else result.div_(axes.divisor)
@@ -88,8 +80,9 @@ def empirical_ntk_fn(
     return _tiled(ntk_fn)
 
 
-def _same_sample_blocks(left: Factors, right: Factors, axes: Arrangement) -> Tensor:
+def _same_sample_blocks(gram: Gram, axes: Arrangement) -> Tensor:
     """(N, O, O), in time linear in N. Only the pairs of outputs that count are filled."""
+    left = gram.left
     blocks = left.output.new_zeros(left.samples, left.outputs, left.outputs)
     indices = list(np.ndindex(axes.left[1:]))
     paired = [axis - 1 for axis in range(1, len(axes.left)) if axes.is_paired(axis)]
@@ -98,18 +91,13 @@ def _same_sample_blocks(left: Factors, right: Factors, axes: Arrangement) -> Ten
         for a, b in itertools.product(range(left.outputs), repeat=2)
         if all(indices[a][axis] == indices[b][axis] for axis in paired)
     ]
-    for own, one in left.chunks():
-        for theirs in right.ranges:
-            start, stop = max(own.start, theirs.start), min(own.stop, theirs.stop)
-            if start >= stop:
-                continue
-            other = one if left is right else right.chunk(theirs)
-            for a, b in pairs:
-                sides = (
-                    side.select(slice(start - at.start, stop - at.start), slice(output, output + 1))
-                    for side, at, output in ((one, own, a), (other, theirs, b))
-                )
-                add_diagonal(pair_terms(next(sides), next(sides)), blocks[start:stop, a, b, None])
+    for span, one, other in gram.diagonal_blocks():
+        for a, b in pairs:
+            ours, theirs = (
+                one.select(outputs=slice(a, a + 1)),
+                other.select(outputs=slice(b, b + 1)),
+            )
+            gram.add_diagonal(ours, theirs, blocks[span, a, b, None])
     return blocks
 
 
@@ -118,18 +106,17 @@ def empirical_nngp_fn(f: Function, trace_axes: Axes = (-1,), diagonal_axes: Axes
 
     def nngp_fn(x1: Any, x2: Any, params: Any, **kwargs: Any) -> Any:
         model = Bound(functools.partial(f, **kwargs), params, per_sample=False, inputs=[x1, x2])
-        first = next(model.parameters())
+        extractor = Extractor(model, model.named, trace=False)
 
         def output(given: Any, name: str) -> Tensor:
-            x = as_tensor(given, "nngp", name)
-            require_finite(x, "nngp", name)
-            dtype = first.dtype.to_real() if x.is_floating_point() else x.dtype
-            return model.unflattened(x.to(first.device, dtype, copy=True)).detach()
+            batch = extractor.batch(given, name)
+            rows = extractor.sandboxed(lambda runner: runner.first(batch)[0].output.detach(), batch)
+            return rows.reshape(len(rows), *model.output_shape(batch.tensor))
 
-        with MODEL_LOCK, ordinary_torch(first.device), Borrowed(model, None, first.device):
-            one = output(x1, "x1")
-            other = one if x2 is None else output(x2, "x2")
-            axes = Arrangement.of(one.shape, other.shape, trace_axes, diagonal_axes)
+        one = output(x1, "x1")
+        other = one if x2 is None else output(x2, "x2")
+        axes = Arrangement.of(one.shape, other.shape, trace_axes, diagonal_axes)
+        with ordinary_torch(one.device):
             return like(axes.outer(one, other), x1)
 
     return _tiled(nngp_fn)
@@ -171,7 +158,8 @@ def empirical_ntk_vp_fn(
     f: Function, x1: Any, x2: Any, params: Any, **apply_fn_kwargs: Any
 ) -> Function:
     """Gives `vp(cotangents)`: the kernel, undivided, times a tensor shaped like `f(params, x2)`."""
-    left, right, shape, _ = _evaluate(f, x1, x2, params, apply_fn_kwargs)
+    gram, shape = _evaluate(f, x1, x2, params, apply_fn_kwargs)
+    left, right = gram.left, gram.right
 
     def ntk_vp_fn(cotangents: Any) -> Any:
         v = as_tensor(cotangents, "ntk", "cotangents").detach()
@@ -181,8 +169,8 @@ def empirical_ntk_vp_fn(
                 f"{(right.samples, *shape)}."
             )
         require_finite(v, "ntk", "cotangents")
-        column = v.to(right.output).reshape(right.samples, right.outputs, 1)
-        return like(product(left, right, column).view(left.samples, *shape), cotangents)
+        column = v.to(right.output).reshape(v.numel(), 1)
+        return like(gram.matmul(column).view(left.samples, *shape), cotangents)
 
     return ntk_vp_fn
 

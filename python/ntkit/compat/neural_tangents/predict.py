@@ -10,8 +10,8 @@ from torch import Tensor
 from ntkit.arrays import as_tensor, like, require_finite, working_dtype
 from ntkit.compat.neural_tangents._axes import Axes, axis_set
 from ntkit.errors import NTKValueError, require_number
-from ntkit.spectra.dense import checked_matrix
-from ntkit.spectra.prediction import Modes
+from ntkit.solvers.modes import Modes
+from ntkit.solvers.operators import checked_matrix
 
 __all__ = ["gradient_descent_mse"]
 

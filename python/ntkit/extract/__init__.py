@@ -1,0 +1,1 @@
+"""Evaluates a model, which is only read, and extracts its factored Jacobian."""

@@ -1,0 +1,1 @@
+"""The closed-form route, for modules that are plain chains of layers."""

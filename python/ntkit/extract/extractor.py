@@ -1,0 +1,200 @@
+"""The one way from a model to its Jacobian."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ntkit.arrays import as_dtype, as_tensor, working_dtype
+from ntkit.backend.portable import Backend
+from ntkit.errors import NTKError, NTKTypeError, NTKValueError
+from ntkit.extract.batch import Batch
+from ntkit.extract.chain import backpropagate as chain
+from ntkit.extract.chain.recognise import recognise_chain
+from ntkit.extract.chunking import Evaluate, in_chunks, too_large
+from ntkit.extract.finite import require_finite_kernel
+from ntkit.extract.graph.capture import capture, capture_output
+from ntkit.extract.graph.forward import ModelFailure, Runner, wrong_precision
+from ntkit.extract.meter import OverBudget
+from ntkit.extract.randomness import Draws
+from ntkit.extract.sandbox import Sandbox, require_initialised, shielded
+from ntkit.extract.selection import Found, Params, Selection
+from ntkit.extract.stand_ins import NeedsConversion, StandIns, Values
+from ntkit.full_precision import ordinary_torch
+from ntkit.jacobian.protocol import Held, Jacobian
+from ntkit.memory import chosen_budget, working_budget
+from ntkit.torch_internals import require_essentials
+
+T = TypeVar("T")
+
+_WHOLE_SHARE = 0.75  # Of the memory budget, which also has to hold temporaries.
+# A first try on a few samples is worth its time only if a usual model's factors would be large.
+_FEW, _USUAL_BYTES = 128, 2**15
+
+
+class Extractor:
+    """Evaluates a model and extracts its factored Jacobian.
+
+    `dtype` is the precision of the sums, and `factor_dtype` the one that the model is evaluated at.
+    They and `outputs` are None for as long as only running the model can tell.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        params: Params = None,
+        dtype: torch.dtype | None = None,
+        factor_dtype: torch.dtype | None = None,
+        trace: bool = True,
+    ) -> None:
+        """Unless `trace`, the model is not called to see whether it is a plain chain."""
+        if not callable(model) or isinstance(model, type):
+            what = f"the class {model.__name__} itself" if callable(model) else type(model).__name__
+            raise NTKTypeError(f"ntk: model must be a module or a function, not {what}.")
+        require_essentials()
+        self.model, self.selection = model, Selection(model, params)
+        require_initialised(own := self.selection.own)
+        self._chain = None
+        if own and trace:
+            assert isinstance(model, nn.Module)
+            with ordinary_torch(next(iter(own.values())).device):
+                self._chain = shielded(partial(recognise_chain, model, set(map(id, own.values()))))
+
+        self.dtype = working_dtype(own.values()) if dtype is None else as_dtype(dtype, "ntk")
+        self.factor_dtype = self.dtype
+        if factor_dtype is not None:
+            self.factor_dtype = as_dtype(factor_dtype, "ntk", "factor_dtype")
+        self.outputs = None if self._chain is None else self._chain[-1].fan_out
+        self._convert = any(p.dtype.to_real() != self.factor_dtype for p in own.values())
+        self._values: Values = {}
+        self._draws = False  # Whether the model has been seen to draw from torch's generators.
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """List the model's dense parameters and buffers, as far as they are known."""
+        named = self.selection.parameters() + self.selection.buffers()
+        return [(name, tensor) for name, tensor in named if tensor.layout == torch.strided]
+
+    def with_values(self, values: Values, dtype: torch.dtype) -> "Extractor":
+        """Return an extractor for the same model with other values, evaluated in `dtype`."""
+        twin = copy.copy(self)
+        twin._values, twin.factor_dtype = values, dtype
+        twin._convert |= any(
+            own.dtype.to_real() != dtype for own, train in values.values() if train
+        )
+        return twin
+
+    def batch(self, x: object, name: str) -> Batch:
+        """Check x. Arrays are moved to the model's device, and tensors must be there already."""
+        tensor, own = as_tensor(x, "ntk", name), self.selection.own
+        if own and not isinstance(x, Tensor) and not (first := next(iter(own.values()))).is_meta:
+            tensor = tensor.to(first.device)
+        batch = Batch.of(tensor, name)
+        for parameter_name, parameter in own.items():
+            if parameter.device != batch.device:
+                raise NTKValueError(
+                    f"ntk: {name} is on {batch.device} and '{parameter_name}' is on "
+                    f"{parameter.device}. Move them to one device."
+                )
+        return batch if self._chain is None else chain.as_rows(self._chain, batch)
+
+    def jacobian(
+        self, batch: Batch, backend: Backend, lasting: bool = False, chunk: int | None = None
+    ) -> Jacobian:
+        """Evaluate the model: whole if the memory budget allows, and otherwise in chunks.
+
+        Factors that are `lasting` share no memory with activations that the user may hold, and
+        change later. A `chunk` size asks for chunks of at most that many samples.
+        """
+        evaluate, jacobian, per_sample = partial(self._evaluate, backend), None, 1
+        try:
+            if chunk is None:
+                self._try_a_few(batch, evaluate)
+                jacobian = evaluate(batch, _WHOLE_SHARE, False, lasting)
+        except OverBudget as over:
+            per_sample = over.per_sample  # Leaving this block frees what was computed so far.
+        is_chain = self._chain is not None
+        found = jacobian or in_chunks(evaluate, batch, per_sample, chunk, self.selection, is_chain)
+        if not found.parameters:
+            raise self.selection.nothing_to_train()
+        return found
+
+    def jacobian_of(self, output: Tensor) -> Held:
+        """Read the Jacobian of an output, (samples, outputs), that still has its graph."""
+        try:
+            with ordinary_torch(output.device):
+                jacobian = self._checked(*shielded(partial(capture_output, output, self.selection)))
+        except OverBudget as over:
+            raise too_large(over.per_sample * len(output), "these samples", output.device) from None
+        if not jacobian.parameters:
+            raise self.selection.nothing_to_train()
+        return jacobian
+
+    def _try_a_few(self, batch: Batch, evaluate: Evaluate) -> None:
+        """Only running a model shows what it needs, and a whole batch may be too much."""
+        small = len(batch) * _USUAL_BYTES <= min(chosen_budget(), 2**30)
+        if self._chain is not None or len(batch) < 4 * _FEW or small:
+            return
+        try:
+            evaluate(batch.slice(slice(_FEW)), 0.0, True)
+        except OverBudget as over:
+            if over.per_sample * len(batch) > _WHOLE_SHARE * working_budget(batch.device):
+                raise
+        except NTKError:
+            pass  # It may need the whole batch. A real fault comes again.
+
+    def _evaluate(
+        self, backend: Backend, batch: Batch, share: float, probed: bool, lasting: bool = False
+    ) -> Held:
+        if self._chain is not None:
+            assert self.factor_dtype is not None
+            with ordinary_torch(batch.device):
+                how = self.factor_dtype, share, self.selection, self._values, backend
+                return self._checked(*chain.backpropagate(self._chain, batch, *how))
+        found, output = self.sandboxed(
+            lambda runner: capture(runner, batch, self.selection, share, probed), batch
+        )
+        if lasting:
+            with ordinary_torch(batch.device):
+                found = [
+                    f._replace(parts=tuple(p.with_own_features() for p in f.parts)) for f in found
+                ]
+        return self._checked(found, output)
+
+    def sandboxed(self, work: Callable[[Runner], T], batch: Batch) -> T:
+        """Call `work` with a runner of the model, on stand-ins of the right precision."""
+        try:
+            return self._in_sandbox(work, batch, self.factor_dtype, self._convert)
+        except NeedsConversion:
+            self._convert = True
+        except ModelFailure as failure:
+            if self._convert and self.factor_dtype and self._runs_unconverted(batch):
+                cause = "it fixes the dtype of some tensor"
+                raise wrong_precision(self.factor_dtype, cause) from failure.__cause__
+            raise failure.error from failure.__cause__
+        return self.sandboxed(work, batch)
+
+    def _runs_unconverted(self, batch: Batch) -> bool:
+        try:
+            self._in_sandbox(lambda runner: runner.first(batch), batch, None, False)
+        except (ModelFailure, NeedsConversion, NTKError):
+            return False
+        return True
+
+    def _in_sandbox(
+        self, work: Callable[[Runner], T], batch: Batch, dtype: torch.dtype | None, convert: bool
+    ) -> T:
+        stand_ins = StandIns(self.selection, dtype, convert, self._values)
+        sandbox = Sandbox(self.model, self.selection, stand_ins, Draws(batch.device, self._draws))
+        result = sandbox.run(partial(work, Runner(sandbox, self.selection, dtype)), batch.device)
+        self._draws = sandbox.draws.were_seen
+        return result
+
+    def _checked(self, found: list[Found], output: Tensor) -> Held:
+        jacobian = self.selection.label(found, output)
+        if found:
+            self.dtype = self.dtype or output.dtype
+            require_finite_kernel(jacobian, self.selection.parameters(), self.dtype)
+        return jacobian

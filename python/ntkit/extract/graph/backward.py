@@ -1,0 +1,95 @@
+"""Backward passes that stop at the sites, and so never form a parameter's gradient."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ntkit.arrays import real_entries
+from ntkit.extract.graph.forward import Run, backward_failure
+from ntkit.torch_internals import (
+    results_of,
+    with_memory,
+)
+
+
+def pull_back(
+    run: Run, cotangent: Tensor, leaves: Sequence[Tensor] = ()
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Each site's backprops, (rows, out), and the flat gradient of each of `leaves`."""
+    sites = run.graph.sites
+    targets: list[GradientEdge | Tensor] = [GradientEdge(site.node, 0) for site in sites]
+    gradients = differentiate(run.output, [*targets, *leaves], cotangent)
+    backprops = []
+    for site, gradient in zip(sites, gradients, strict=False):
+        if gradient is None:
+            dtype = results_of(site.node)[0].dtype
+            gradient = torch.zeros(site.shape, dtype=dtype, device=cotangent.device)
+        backprops.append(site.backprops(gradient))
+    return backprops, flat_gradients(leaves, gradients[len(sites) :])
+
+
+def differentiate(
+    output: Tensor, targets: Sequence[Tensor | GradientEdge], cotangent: Tensor
+) -> Sequence[Tensor | None]:
+    try:
+        # The graph is retained because part of it may be the user's.
+        return torch.autograd.grad(
+            output,
+            targets,  # type: ignore[arg-type]
+            cotangent,
+            retain_graph=True,
+            allow_unused=True,
+        )
+    except (RuntimeError, MemoryError) as error:
+        raise backward_failure(error) from error
+
+
+def flat_gradients(leaves: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    return [
+        real_entries(torch.zeros_like(leaf) if gradient is None else gradient)
+        for leaf, gradient in zip(leaves, gradients, strict=True)
+    ]
+
+
+def random_cotangent(output: Tensor) -> Tensor:
+    """Return fixed pseudo-random numbers shaped like `output`, of either sign and of size 1 to 2.
+
+    Just ±1 would let two outputs cancel. They are a hash of their position, made on the device, as
+    a copy from a generator on the host would wait for it.
+    """
+    dtype = output.dtype if output.is_floating_point() else torch.float32
+    places = torch.arange(1, output.numel() + 1, dtype=dtype, device=output.device)
+    drawn = places.square_().sin_().mul_(16).frac_()
+    return drawn.add_(torch.ones_like(drawn).copysign_(drawn)).view(output.shape)
+
+
+def output_backprops(run: Run, dtype: torch.dtype) -> list[Tensor]:
+    """Each site's backprops for every output, (rows, outputs, out).
+
+    Sites with the same backprops, such as a weight's and its bias's, get the same tensor.
+    """
+    passes = []
+    for output in range(run.output.shape[1]):
+        cotangent = torch.zeros_like(run.output)
+        cotangent[:, output].fill_(1)
+        passes.append(pull_back(run, cotangent)[0])
+
+    stacked: dict[object, Tensor] = {}
+    backprops = []
+    for parts in zip(*passes, strict=True):
+        memory = tuple(
+            (p.data_ptr(), p.shape, p.stride() if p.shape[1] > 1 else p.stride(0)) for p in parts
+        )
+        if memory not in stacked:
+            whole = parts[0].unsqueeze(1) if len(parts) == 1 else torch.stack(parts, dim=1)
+            stacked[memory] = at_precision(with_memory(whole), dtype).contiguous()
+        backprops.append(stacked[memory])
+    return backprops
+
+
+def at_precision(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """With plain memory behind it. A complex tensor stays complex."""
+    wanted = dtype.to_complex() if tensor.is_complex() else dtype
+    return tensor.to(wanted).resolve_conj().resolve_neg()

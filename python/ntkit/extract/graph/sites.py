@@ -1,0 +1,209 @@
+"""The places where a shared value meets the data, and the factors that can be read there."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ntkit.extract.graph.indexing import LOOKUPS, grid_corners, positions_taken
+from ntkit.extract.graph.views import View, long_axes, other_operand
+from ntkit.torch_internals import (
+    base_of,
+    results_of,
+    saved,
+)
+
+# For each matrix product: its left and right operands' positions, and the names they are saved by.
+PRODUCTS = {
+    "Addmm": ((1, "mat1"), (2, "mat2")),
+    "Addmv": ((1, "mat"), (2, "vec")),
+    "Baddbmm": ((1, "batch1"), (2, "batch2")),
+    "Mm": ((0, "self"), (1, "mat2")),
+    "Bmm": ((0, "self"), (1, "mat2")),
+    "Mv": ((0, "self"), (1, "vec")),
+}
+# Called by hand, these nodes give an operand's gradient before it is summed over the broadcast.
+_UNSUMMED = {
+    *("Div", "Rsub", "Pow", "Addcmul", "Addcdiv", "Lerp", "Where", "Maximum", "Minimum", "Clamp"),
+    *("Atan2", "Hypot", "Logaddexp", "Remainder", "Complex", "Polar", "PreluKernel"),
+}
+ELEMENTWISE = {"Add", "Sub", "Mul", *_UNSUMMED}
+# Torch makes some nodes only on a GPU. Those of cuDNN and MIOpen are met only in a graph that the
+# user built, since ntkit turns these libraries off while it runs a model.
+LAYER_NORMS = ("NativeLayerNorm", "FusedRmsNorm")
+_BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm")
+_NORMALISATIONS = (*LAYER_NORMS, *_BATCH_NORMS, "NativeGroupNorm")
+_GRID_SAMPLERS = ("GridSampler2D", "GridSampler3D", "CudnnGridSampler")
+_RECURRENT_CELLS = ("ThnnFusedLstmCell", "ThnnFusedGruCell")
+
+
+class Site(NamedTuple):
+    """The view's gradient from this node is `backprops(gradient)ᵀ features`, summed over rows.
+    Which sample each row belongs to is not known yet.
+    """
+
+    node: Any
+    view: View
+    shape: tuple[int, ...]  # Of the node's value.
+    axes: tuple[int, ...]  # Those that the backprops run along. The others count the rows.
+    features: Tensor | None = None  # (rows, in). None stands for ones.
+    transposed: bool = False
+    gain: Tensor | float | Callable[[Tensor], Tensor] = 1.0  # Acts on the gradient at the node.
+    # Of a lookup: the entries that each value blends, (rows, out, corners), and their weights.
+    positions: Tensor | None = None
+    weights: Tensor | None = None
+    is_convolution: bool = False
+
+    @property
+    def rows(self) -> int:
+        return math.prod(n for axis, n in enumerate(self.shape) if axis not in self.axes)
+
+    def backprops(self, gradient: Tensor) -> Tensor:
+        """(rows, out), from the gradient with respect to the node's value."""
+        if callable(self.gain):
+            gradient = self.gain(gradient)
+        elif isinstance(self.gain, Tensor) or self.gain != 1:
+            gradient = gradient * self.gain
+        if gradient.ndim == 2 and self.axes == (1,):
+            return gradient
+        last = tuple(range(-len(self.axes), 0))
+        width = math.prod(self.shape[axis] for axis in self.axes)
+        return gradient.movedim(self.axes, last).reshape(self.rows, width)
+
+
+def read_site(
+    view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...]
+) -> Site | None:
+    """None if the gradient has no factored form here."""
+    site = Site(node, view, shape, ())
+    if kind in PRODUCTS and operand >= PRODUCTS[kind][0][0]:
+        return _product(site, kind, operand)
+    if view.repeated:
+        return None
+    if kind in PRODUCTS:
+        return _broadcast(site, _conjugate(saved(node, "beta")))
+    if kind in ("Add", "Sub"):
+        alpha = saved(node, "alpha") * (-1 if kind == "Sub" else 1) if operand == 1 else 1
+        return _broadcast(site, _conjugate(alpha))
+    if kind == "Mul":
+        return _broadcast(site, _conjugate(other_operand(node, operand)))
+    if kind == "Expand":
+        return _broadcast(site, 1.0)
+    if kind in _UNSUMMED:
+        return _broadcast(site, lambda gradient: _call(node, gradient, operand))
+    if kind in _NORMALISATIONS and operand > 0:
+        return _normalisation(site, kind, operand)
+    if kind == "Convolution" and operand > 0:
+        return _convolution(site) if operand == 1 else site._replace(axes=(1,))
+    if kind in LOOKUPS and not view.origin.dtype.is_complex:
+        return site._replace(positions=positions_taken(node, kind, view).reshape(-1, 1, 1))
+    if kind in _GRID_SAMPLERS and operand == 0 and (corners := grid_corners(node, kind, view)):
+        return site._replace(axes=(1,), positions=corners[0], weights=corners[1])
+    if kind in _RECURRENT_CELLS and operand >= 3:
+        return _cell_bias(site, operand)
+    return None
+
+
+def _cell_bias(site: Site, operand: int) -> Site | None:
+    """The cell adds each bias to a product, operand 0 or 1, so that product's node is its site."""
+    product, output = site.node.next_functions[operand - 3]
+    if product is None or output != 0:
+        return None
+    return Site(product, site.view, tuple(results_of(product)[0].shape), (1,))
+
+
+def _conjugate(value: Any) -> Any:
+    return value.detach().conj() if isinstance(value, Tensor) else value.conjugate()
+
+
+def _call(node: Any, gradient: Tensor, operand: int) -> Tensor:
+    with torch.no_grad():
+        results = node(gradient)
+    result = results if isinstance(results, Tensor) else results[operand]
+    # Anything else is already summed. Zeros make the self-check send it the explicit way.
+    return result if result is not None and result.shape == gradient.shape else gradient * 0
+
+
+def _broadcast(site: Site, gain: Any) -> Site:
+    """A bias or a gain."""
+    shift = len(site.shape) - len(site.view.shape)
+    return site._replace(axes=tuple(a + shift for a in long_axes(site.view.shape)), gain=gain)
+
+
+def _features(node: Any, name: str) -> Tensor:
+    """What the graph did not compute may be the user's own memory, and change later."""
+    own = saved(node, name)
+    return own.detach() if own.grad_fn and base_of(own) is None else own.detach().clone()
+
+
+def alpha_of(node: Any, kind: str) -> Any:
+    """Return the number that a matrix product is scaled by. Only those with a bias have one."""
+    return saved(node, "alpha") if PRODUCTS[kind][0][0] else 1
+
+
+def _product(site: Site, kind: str, operand: int) -> Site | None:
+    rank, batched = len(site.shape), kind in ("Bmm", "Baddbmm")
+    if site.view.repeated != (batched and site.shape[0] != 1):
+        return None
+    (_, left_name), (right_operand, right_name) = PRODUCTS[kind]
+    on_right = operand == right_operand
+    features = _features(site.node, left_name if on_right else right_name)
+    if features.layout != torch.strided:
+        return None
+    if rank == 1:
+        axes, features = ((), features) if on_right else ((0,), features.unsqueeze(0))
+    else:
+        axes, features = ((rank - 1,), features) if on_right else ((rank - 2,), features.mT)
+    if batched:
+        features = features.flatten(0, 1)
+    if (alpha := alpha_of(site.node, kind)) != 1:
+        features = features * alpha
+    return site._replace(axes=axes, features=features.conj(), transposed=on_right)
+
+
+def _normalisation(site: Site, kind: str, operand: int) -> Site | None:
+    """Its gain or its bias. The gain multiplies the normalised input."""
+    node, rank = site.node, len(site.shape)
+    by_layer = kind in LAYER_NORMS
+    site = site._replace(axes=tuple(range(rank - len(site.view.shape), rank)) if by_layer else (1,))
+    if operand == 2:
+        return site
+    x = saved(node, "input").detach()
+    if kind == "FusedRmsNorm":
+        inverse = saved(node, "result1").detach().reshape(-1, 1)
+        normalised = x.reshape(len(inverse), -1) * inverse if x.numel() else x
+    elif kind in _BATCH_NORMS:
+        if saved(node, "training"):
+            return None
+        mean, variance = saved(node, "running_mean"), saved(node, "running_var")
+        eps = saved(node, "eps") if kind == "NativeBatchNorm" else saved(node, "epsilon")
+        normalised = ((x.movedim(1, -1) - mean) * (variance + eps).rsqrt()).movedim(-1, 1)
+    else:
+        mean, inverse = (
+            t.detach().reshape(-1, 1) for t in (saved(node, "result1"), saved(node, "result2"))
+        )
+        normalised = (x.reshape(len(mean), -1) - mean) * inverse if x.numel() else x
+    return site._replace(gain=normalised.reshape(site.shape))
+
+
+def _convolution(site: Site) -> Site | None:
+    """A linear layer that is applied to every patch."""
+    node = site.node
+    if saved(node, "groups") != 1 or saved(node, "transposed") or site.view.origin.dtype.is_complex:
+        return None
+    window = site.view.shape[2:]
+    strides, paddings, dilations = (
+        tuple(own) * (len(window) // len(own))
+        for own in (saved(node, "stride"), saved(node, "padding"), saved(node, "dilation"))
+    )
+    patches = functional.pad(_features(node, "input"), [p for p in paddings[::-1] for _ in "lr"])
+    for axis, (size, stride, dilation) in enumerate(
+        zip(window, strides, dilations, strict=True), 2
+    ):
+        patches = patches.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    site = site._replace(axes=(1,), is_convolution=True)
+    width = math.prod(site.view.shape[1:])
+    return site._replace(features=patches.movedim(1, len(window) + 1).reshape(site.rows, width))

@@ -1,0 +1,154 @@
+"""One walk over an autograd graph, which accounts for every path to every parameter."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ntkit.errors import NTKValueError
+from ntkit.extract.graph.sites import ELEMENTWISE, LAYER_NORMS, PRODUCTS, Site, read_site
+from ntkit.extract.graph.views import RESHAPES, Shared, View, follow, long_shape
+from ntkit.torch_internals import can_read_graphs, gradient_hooks, kind_of, results_of, saved
+
+Edge: TypeAlias = tuple[Any, int]  # A node, and one of its outputs.
+
+# Operations that cannot move a gradient from one row to another while every operand and result
+# has one row per sample. An operation that is missing here costs a numerical check, nothing more.
+ROW_WISE = RESHAPES | {
+    *("Addmm", "Mm", "Cat", "Slice", "Where"),
+    *("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Pow", "Reciprocal", "Sqrt", "Rsqrt", "Abs"),
+    *("Sin", "Cos", "Sinc", "Exp", "Expm1", "Log", "Log1P", "Erf", "Tanh", "Sigmoid", "Softplus"),
+    *("Relu", "LeakyRelu", "Elu", "Gelu", "Silu", "Mish", "Hardtanh", "Clamp", "ClampMin"),
+}
+
+
+@dataclass
+class Graph:
+    sites: list[Site] = field(default_factory=list)
+    derived: list[Shared] = field(default_factory=list)  # Each after its operands.
+    # Nodes with sites, whose operands are all shared or constant. The graph does not tell data from
+    # other constants, so such a node may turn out to be a derived value itself.
+    doubtful: set[Any] = field(default_factory=set)
+    # Parameters, by id: all selected ones, in forward order; and those with a path but no site.
+    reached: dict[int, Tensor] = field(default_factory=dict)
+    uncovered: dict[int, Tensor] = field(default_factory=dict)
+    left_out: list[Tensor] = field(default_factory=list)  # Other tensors that require grad.
+    dtypes: set[torch.dtype] = field(default_factory=set)  # Of all that the parameters affect.
+    # The graph's shape alone proves that row n of every site belongs to sample n.
+    row_wise: bool = True
+
+
+def read_graph(
+    output: Tensor, samples: int, selected: Callable[[Tensor], bool], derived: Collection[Any] = ()
+) -> Graph:
+    """`derived` holds doubtful nodes that have been found not to meet the data."""
+    graph = Graph()
+    if output.grad_fn is None:
+        if output.requires_grad and selected(output):
+            graph.reached[id(output)] = graph.uncovered[id(output)] = output
+        return graph
+
+    views: dict[Edge, View] = {}
+    readable = can_read_graphs()
+    affected = set()  # Nodes that depend on both a parameter and the data.
+    for node, operands in _operands_first(output.grad_fn):
+        kind = kind_of(node.__class__)
+        if kind == "CppFunction" and node.name() == "torch::autograd::Identity":
+            kind = "Alias"  # Forward-mode autograd puts one around each of its operands.
+        if kind == "AccumulateGrad":
+            leaf = node.variable
+            if selected(leaf):
+                origin = Shared(tuple(leaf.shape), leaf.dtype, {id(leaf): leaf})
+                views[node, 0] = View(origin, origin.shape)
+                graph.row_wise &= not gradient_hooks(leaf)
+                if not readable:
+                    graph.reached[id(leaf)] = graph.uncovered[id(leaf)] = leaf
+            else:
+                graph.left_out.append(leaf)
+            continue
+        if kind == "CheckpointFunctionBackward":
+            raise NTKValueError(
+                "ntk: reentrant checkpointing hides parameters from the autograd graph. "
+                "Pass use_reentrant=False to checkpoint()."
+            )
+        shared = {i: views[edge] for i, edge in enumerate(operands) if edge in views}
+        from_data = [i for i, edge in enumerate(operands) if edge[0] in affected]
+        if not (readable and (shared or from_data)):
+            continue
+
+        results = results_of(node)
+        shape, dtype = tuple(results[0].shape), results[0].dtype
+        if len(shared) == 1 and not from_data:
+            ((operand, view),) = shared.items()
+            if followed := follow(view, node, kind, operand, shape):
+                views[node, 0] = followed
+                continue
+        if dtype.is_floating_point or dtype.is_complex:
+            graph.dtypes.add(dtype)
+
+        sites = {}
+        if from_data or not (
+            node in derived or _needs_no_data(kind, shape, shared, operands, samples)
+        ):
+            sites = {i: read_site(view, node, kind, i, shape) for i, view in shared.items()}
+        if not from_data and not any(sites.values()):
+            leaves = {key: t for view in shared.values() for key, t in view.origin.leaves.items()}
+            given = [shared.get(i) for i in range(len(operands))]
+            for i, result in enumerate(results):
+                origin = Shared(tuple(result.shape), result.dtype, leaves, node, i, kind, given)
+                graph.derived.append(origin)
+                views[node, i] = View(origin, origin.shape)
+            continue
+
+        affected.add(node)
+        if not from_data:
+            graph.doubtful.add(node)
+        graph.row_wise &= _keeps_rows(node, kind, shape, samples, node is output.grad_fn)
+        graph.row_wise &= not (kind in PRODUCTS and PRODUCTS[kind][1][0] in from_data)
+        # A weight comes before its bias.
+        for i in reversed(shared) if kind in PRODUCTS else shared:
+            graph.reached |= shared[i].origin.leaves
+            if site := sites[i]:
+                graph.sites.append(site)
+                graph.row_wise &= site.axes in ((), (len(shape) - 1,))
+            else:
+                graph.uncovered |= shared[i].origin.leaves
+    if last := views.get((output.grad_fn, output.output_nr)):
+        graph.reached |= last.origin.leaves
+        graph.uncovered |= last.origin.leaves
+    return graph
+
+
+def _needs_no_data(
+    kind: str, shape: tuple[int, ...], shared: dict[int, View], operands: list[Edge], samples: int
+) -> bool:
+    """A guess that saves a numerical test, for the likes of `1 + gain`. A wrong one costs time."""
+    if kind not in ELEMENTWISE or any(n % max(samples, 1) == 0 for n in long_shape(shape) or (1,)):
+        return False
+    size = math.prod(shape)
+    return len(shared) == len(operands) or any(math.prod(v.shape) == size for v in shared.values())
+
+
+def _keeps_rows(node: Any, kind: str, shape: tuple[int, ...], samples: int, last: bool) -> bool:
+    if last and kind in RESHAPES and shape == (samples,):
+        return True
+    known = kind in ROW_WISE or (kind in LAYER_NORMS and len(saved(node, "normalized_shape")) == 1)
+    return known and shape[:-1] in ((samples,), (1, samples))
+
+
+def _operands_first(root: Any) -> Iterator[tuple[Any, list[Edge]]]:
+    """Each node once, after its operands. A loop, because graphs outgrow Python's stack."""
+    seen = {None}
+    stack: list[tuple[Any, list[Edge] | None]] = [(root, None)]
+    while stack:
+        node, operands = stack.pop()
+        if operands is not None:
+            yield node, operands
+        elif node not in seen:
+            seen.add(node)
+            operands = list(node.next_functions)
+            stack.append((node, operands))
+            stack.extend((operand, None) for operand, _ in reversed(operands))

@@ -1,0 +1,155 @@
+"""Keeps a model's code from changing the user's modules.
+
+A module that ntkit is given runs as a structural copy. One that is reached in another way, from a
+function's closure say, has to run itself, and what its call changed is undone afterwards.
+"""
+
+import copy
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ntkit.torch_internals import EVERY_MODULES, forward_hooks, shallow_copy, tables_of
+
+_ABSENT = object()
+
+
+class Copier:
+    """Copies modules, with their lists and dicts, and puts any stand-ins in place of tensors."""
+
+    def __init__(self, stand_in: Callable[[Tensor], Tensor] | None) -> None:
+        self._stand_in = stand_in
+        self._made: dict[int, Any] = {}
+        self.originals: dict[int, nn.Module] = {}  # By the id of each module's copy.
+        self.left = False  # Whether some module could not be copied.
+
+    def __call__(self, value: Any) -> Any:
+        if id(value) in self._made:
+            return self._made[id(value)]
+        if isinstance(value, nn.Module):
+            if _may_be_copied(value) and (
+                self._stand_in or not isinstance(value, torch.jit.ScriptModule)
+            ):
+                return self._module(value)
+            self.left = True
+        if isinstance(value, nn.Parameter) and self._stand_in:
+            return self._stand_in(value)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
+            return types.MethodType(value.__func__, self(value.__self__))
+        if type(value) is tuple:
+            return tuple(map(self, value))
+        if isinstance(value, list | dict):
+            twin = self._made[id(value)] = copy.copy(value)
+            for key, item in list(twin.items() if isinstance(twin, dict) else enumerate(twin)):
+                if isinstance(item, _WORTH_A_LOOK) and (own := self(item)) is not item:
+                    twin[key] = own
+            return twin
+        return value
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        scripted = isinstance(module, torch.jit.ScriptModule)  # Its tables live in C++.
+        twin = self._made[id(module)] = copy.deepcopy(module) if scripted else shallow_copy(module)
+        pairs = zip(module.modules(), twin.modules(), strict=True) if scripted else [(module, twin)]
+        for original, own in pairs:
+            self.originals[id(own)] = original
+            if self._stand_in:
+                lend(original, own, self._stand_in)
+        if not scripted:
+            attributes, children = vars(twin), tables_of(twin)[2]
+            children.update({name: self(child) for name, child in children.items()})
+            for key in attributes.keys() - EVERY_MODULES:
+                if isinstance(attributes[key], _WORTH_A_LOOK):
+                    attributes[key] = self(attributes[key])
+        return twin
+
+
+_WORTH_A_LOOK = (nn.Module, nn.Parameter, types.MethodType, tuple, list, dict)
+
+
+def _may_be_copied(module: nn.Module) -> bool:
+    """A user's hook may know its module by identity, and a finaliser must run only once."""
+    for hook in forward_hooks(module):
+        if not type(hook).__module__.startswith("torch."):
+            return False
+    return not hasattr(type(module), "__del__")
+
+
+def lend(source: nn.Module, to: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> None:
+    """Give a module stand-ins for the parameters and buffers of `source`."""
+    for theirs, own in zip(tables_of(source)[:2], tables_of(to), strict=False):
+        for name, tensor in list(theirs.items()):
+            if tensor is not None:
+                own[name] = stand_in(tensor)
+    if isinstance(to, nn.DataParallel):
+        to.device_ids = []  # It then calls its module as it is, on one device.
+
+
+class Changes:
+    """Notes what calls change in the user's own modules: attributes, and their lists and dicts."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, list[tuple[Any, Any]]] = {}  # By module: its tables, and copies.
+        self._covered: dict[int, int] = {}  # For each module, the one whose call covers it.
+        self._made: list[tuple[Any, Any, Any]] = []  # A table, and its items before and after.
+
+    def covers(self, module: nn.Module) -> bool:
+        return id(module) in self._covered
+
+    def begin(self, modules: list[nn.Module]) -> None:
+        """Start to watch the call of the first module. The others are those inside it."""
+        root, tables = modules[0], []
+        for module in modules:
+            own = vars(module)
+            extras = (own[key] for key in own.keys() - EVERY_MODULES)
+            tables += [own, *tables_of(module), *(v for v in extras if isinstance(v, list | dict))]
+            self._covered.setdefault(id(module), id(root))
+        self._open[id(root)] = [(table, _items(table)) for table in tables]
+
+    def end(self, root: nn.Module) -> None:
+        if id(root) in self._open:
+            self._note(self._open[id(root)])
+            del self._open[id(root)]
+            self._covered = {key: by for key, by in self._covered.items() if by != id(root)}
+
+    def _note(self, tables: list[tuple[Any, Any]]) -> None:
+        for table, before in tables:
+            if not _same(before, after := _items(table)):
+                self._made.append((table, before, after))
+
+    def undo(self) -> None:
+        """Put back each item that is still as a call left it. Anything else is not the call's
+        doing: `torch.func.functional_call`, for one, takes back the tensors that it lent."""
+        while self._open:
+            self._note(next(reversed(self._open.values())))
+            self._open.popitem()
+        self._covered = {}
+        while self._made:
+            table, before, after = self._made[-1]
+            now = _items(table)
+            if isinstance(table, list):
+                table[:] = before if _same(now, after) else now
+            else:
+                for key in before.keys() | after.keys():
+                    old, new = before.get(key, _ABSENT), after.get(key, _ABSENT)
+                    if old is not new and now.get(key, _ABSENT) is new:
+                        table.pop(key) if old is _ABSENT else operator.setitem(table, key, old)
+            self._made.pop()
+
+
+def _items(table: Any) -> Any:
+    """Copy a list or a mapping. A scripted module's tables are not dicts."""
+    if type(table) is dict:
+        return table.copy()
+    return list(table) if isinstance(table, list) else dict(table.items())
+
+
+def _same(one: Any, other: Any) -> bool:
+    if len(one) != len(other) or not one:
+        return len(one) == len(other)
+    if isinstance(one, dict):
+        one, other = one.values(), other.values()
+    return all(map(operator.is_, one, other))

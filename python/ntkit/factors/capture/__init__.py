@@ -1,1 +1,0 @@
-"""Factors of any module or callable, read from its autograd graph."""

@@ -1,0 +1,130 @@
+"""Pairs the parts of two Jacobians into the terms of J J'ᵀ."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntkit.errors import NTKValueError
+from ntkit.jacobian.parts import (
+    Dense,
+    Outer,
+    Part,
+    Projected,
+    Sparse,
+    add_up,
+    along_rows,
+    unit_rows,
+)
+from ntkit.jacobian.protocol import Held, Jacobian
+from ntkit.jacobian.terms import Side, Term, Terms
+from ntkit.memory import require_memory
+
+
+def partners_of(left: Jacobian, right: Jacobian) -> dict[str, str]:
+    """For each of the left's parameters that the right has too, return the right's name for it."""
+    theirs = {id(parameter.tensor): parameter for parameter in right.parameters}
+    pairs = [(p, theirs[id(p.tensor)]) for p in left.parameters if id(p.tensor) in theirs]
+    for one, other in pairs:
+        if one.shape != other.shape:
+            raise NTKValueError(f"ntk: '{one.name}' changed shape between the two kernels.")
+    return {one.name: other.name for one, other in pairs}
+
+
+def pair_terms(left: Held, right: Held, partners: Mapping[str, str], dtype: torch.dtype) -> Terms:
+    """Return the terms of J J'ᵀ, to be summed in `dtype`. A parameter that only one side uses adds
+    nothing."""
+    total, theirs = _Sum(dtype), right.sizes
+    for name in left.sizes:
+        if partners.get(name) in theirs:
+            ours, others = left.parts[name], right.parts[partners[name]]
+            if not total.add(ours, others):
+                total.add([_written_out(ours, name)], [_written_out(others, name)])
+    return total.terms()
+
+
+class _Sum:
+    """Collects terms. Each of the rules returns whether it could pair the two parts as they are."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._terms = dtype, Terms([], [])
+        self._plain: list[tuple[Tensor, Tensor]] = []  # Each stands for G G'ᵀ.
+
+    def add(self, ours: Sequence[Part], theirs: Sequence[Part]) -> bool:
+        """A parameter's parts are all alike, so only the first pair can fail."""
+        rule = _RULES.get((type(ours[0]), type(theirs[0])))
+        return rule is not None and all(rule(self, *pair) for pair in product(ours, theirs))
+
+    def dense(self, one: Dense, other: Dense) -> bool:
+        self._plain.append((one.backprops, other.backprops))
+        return True
+
+    def sparse(self, one: Sparse, other: Sparse) -> bool:
+        sides = (Side(part.positions, part.backprops) for part in (one, other))
+        self._terms.sparse.append(Term(next(sides), next(sides), 0.0))
+        return True
+
+    def outer(self, left: Outer | Dense, right: Outer | Dense) -> bool:
+        one, other = left.factored() or _as_column(left), right.factored() or _as_column(right)
+        if one.matrix != other.matrix:
+            return False
+        f, g = other.features, other.backprops
+        if one.transposed != other.transposed:  # <g fᵀ, f' g'ᵀ> pairs f with g' and g with f'.
+            f, g = g, f.expand(-1, g.shape[1], -1)
+        self._terms.fused.append(Term(Side(one.features, one.backprops), Side(f, g), 0.0))
+        return True
+
+    def projected(self, one: Projected, other: Projected) -> bool:
+        """Subtract the Gram of the components along the parameter's own rows."""
+        same = one.directions is other.directions or torch.equal(one.directions, other.directions)
+        if not (same and self.add(one.outers, other.outers)):
+            return False
+        left, right = one.backprops, other.backprops
+        if self._dtype.itemsize <= min(left.element_size(), right.element_size()):
+            self._plain.append((left * (-one.scales * other.scales), right))
+        else:  # Rounded lengths would take away too much or too little, and leave K indefinite.
+            directions = unit_rows(one.directions.to(self._dtype))
+            left, right = (along_rows(part.outers, directions) for part in (one, other))
+            self._plain.append((-left, right))
+        return True
+
+    def terms(self) -> Terms:
+        """A bias with the same backprops as a weight is that weight's "+ 1", and costs nothing."""
+        fused = self._terms.fused
+        hosts = {(id(t.left.backprops), id(t.right.backprops)): i for i, t in enumerate(fused)}
+        by_right: dict[int, tuple[Tensor, Tensor]] = {}
+        for left, right in self._plain:
+            if (i := hosts.get((id(left), id(right)))) is not None:
+                fused[i] = fused[i]._replace(offset=fused[i].offset + 1)
+            elif id(right) in by_right:
+                by_right[id(right)] = by_right[id(right)][0].to(self._dtype) + left, right
+            else:
+                by_right[id(right)] = left, right
+        for left, right in by_right.values():
+            fused.append(Term(Side(left[:, :1, :0], left), Side(right[:, :1, :0], right), 1.0))
+        return self._terms
+
+
+# Any other pair of forms is written out first.
+_RULES: dict[tuple[type, type], Callable[[_Sum, Any, Any], bool]] = {
+    (Outer, Outer): _Sum.outer,
+    (Outer, Dense): _Sum.outer,
+    (Dense, Outer): _Sum.outer,
+    (Dense, Dense): _Sum.dense,
+    (Sparse, Sparse): _Sum.sparse,
+    (Projected, Projected): _Sum.projected,
+}
+
+
+def _as_column(part: Part) -> Outer:
+    return Outer(part.backprops, part.backprops.new_ones(()).expand(len(part.backprops), 1, 1))
+
+
+def _written_out(parts: Sequence[Part], name: str) -> Dense:
+    g = parts[0].backprops
+    what = f"ntk: pairing '{name}', which the two sides use in different ways,"
+    size = g.shape[0] * g.shape[1] * parts[0].size * g.element_size()
+    require_memory(size, g.device, what, "Use fewer samples.")
+    return Dense(add_up(parts))

@@ -1,0 +1,57 @@
+"""Turns a Jacobian into tensors, lists and dicts that name no class of ntkit's, and back."""
+
+import dataclasses
+from typing import Any
+
+from ntkit.jacobian.parts import Dense, Outer, Part, Projected, Sparse
+from ntkit.jacobian.protocol import Held, Jacobian, Parameter, Stacked
+
+# These names, and those of the classes' fields, are part of the stored format.
+_FORMS: dict[str, type[Part]] = {
+    "outer": Outer,
+    "dense": Dense,
+    "sparse": Sparse,
+    "projected": Projected,
+}
+
+
+def to_plain(jacobian: Jacobian) -> dict[str, Any]:
+    return {
+        "parameters": [parameter._asdict() for parameter in jacobian.parameters],
+        "coverage": jacobian.coverage,
+        "blocks": [plain_block(block) for _, block in jacobian.blocks()],
+    }
+
+
+def plain_block(block: Held) -> dict[str, Any]:
+    parts = {name: list(map(_plain_part, block.parts[name])) for name in block.sizes}
+    return {"output": block.output, "parts": parts}
+
+
+def _plain_part(part: Part) -> dict[str, Any]:
+    fields = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+    if "outers" in fields:
+        fields["outers"] = list(map(_plain_part, fields["outers"]))
+    return {"form": next(name for name, form in _FORMS.items() if form is type(part)), **fields}
+
+
+def from_plain(plain: dict[str, Any]) -> Jacobian:
+    parameters = tuple(Parameter(**fields) for fields in plain["parameters"])
+    blocks = [
+        Held(
+            block["output"],
+            tuple(parameter for parameter in parameters if parameter.name in block["parts"]),
+            plain["coverage"],
+            {name: tuple(map(_part_from, own)) for name, own in block["parts"].items()},
+        )
+        for block in plain["blocks"]
+    ]
+    whole = dataclasses.replace(blocks[0], parameters=parameters)
+    return whole if len(blocks) == 1 else Stacked.of(blocks, like=whole)
+
+
+def _part_from(plain: dict[str, Any]) -> Part:
+    fields = {key: value for key, value in plain.items() if key != "form"}
+    if "outers" in fields:
+        fields["outers"] = tuple(map(_part_from, fields["outers"]))
+    return _FORMS[plain["form"]](**fields)

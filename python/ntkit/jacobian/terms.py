@@ -1,0 +1,69 @@
+"""The kernel as plain lists of terms, which are all that a backend assembles."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Side(NamedTuple):
+    features: Tensor  # (samples, outputs or 1, width). With 1, the outputs share a row.
+    backprops: Tensor  # (samples, outputs, width)
+
+
+class Term(NamedTuple):
+    """(F F'ᵀ + offset) ∘ (G G'ᵀ), with F and G from `left` and F' and G' from `right`."""
+
+    left: Side
+    right: Side
+    offset: float
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Term":
+        return Term(Side(*map(change, self.left)), Side(*map(change, self.right)), self.offset)
+
+
+class Terms(NamedTuple):
+    """The terms whose sum is a kernel."""
+
+    fused: list[Term]
+    # Each of these is a product of sparse rows, whose positions stand in place of the features.
+    sparse: list[Term]
+
+    def of_output(self, output: int) -> "Terms":
+        """Return the terms of one output's own kernel."""
+        return Terms(*([_of_output(term, output) for term in terms] for terms in self))
+
+    def traced(self, outputs: int) -> "Terms":
+        """Return the terms of the sum of the outputs' own kernels."""
+
+        def joined(side: Side) -> Side:
+            return Side(side.features, side.backprops.flatten(1).unsqueeze(1))
+
+        fused = []
+        for term in self.fused:
+            if term.left.features.shape[1] == term.right.features.shape[1] == 1:
+                fused.append(Term(joined(term.left), joined(term.right), term.offset))
+            else:
+                fused += (_of_output(term, output) for output in range(outputs))
+        return Terms(fused, [_of_output(term, a) for term in self.sparse for a in range(outputs)])
+
+    def of_rows(self, samples: Tensor, outputs: Tensor) -> "Terms":
+        """Return the terms of the given rows, each of which becomes a sample with one output."""
+
+        def select(term: Term) -> Term:
+            left = Side(*(t[samples, outputs % t.shape[1]].unsqueeze(1) for t in term.left))
+            return term._replace(left=left)
+
+        return Terms(*(list(map(select, terms)) for terms in self))
+
+
+def _of_output(term: Term, output: int) -> Term:
+    return term.mapped(lambda t: t if t.shape[1] == 1 else t[:, output : output + 1])
+
+
+def select_block(terms: Iterable[Term], rows: slice, columns: slice) -> list[Term]:
+    """Return the terms between two ranges of samples."""
+    return [
+        Term(Side(*(t[rows] for t in left)), Side(*(t[columns] for t in right)), offset)
+        for left, right, offset in terms
+    ]

@@ -1,0 +1,62 @@
+"""The one way from a model and its inputs to a `Gram`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ntkit.backend.choice import choose_backend
+from ntkit.errors import NTKValueError, require_choice
+from ntkit.extract.extractor import Extractor
+from ntkit.extract.selection import Params
+from ntkit.kernel.destination import require_room
+from ntkit.kernel.gram import REDUCTIONS, Gram, dense_shape
+
+
+class Request:
+    """Holds checked arguments. The model has not been evaluated yet, so a caller can still refuse.
+
+    `inputs` has the rows' input, and then the columns' unless the kernel is symmetric, each under
+    the name that messages use. The other arguments are those of `ntk`.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        inputs: Mapping[str, object],
+        outputs: str = "matrix",
+        params: Params = None,
+        dtype: torch.dtype | None = None,
+        factor_dtype: torch.dtype | None = None,
+        backend: str = "auto",
+    ) -> None:
+        require_choice("ntk", "outputs", outputs, REDUCTIONS)
+        self._reduction, self.extractor = outputs, Extractor(model, params, dtype, factor_dtype)
+        self.batches = [self.extractor.batch(x, name) for name, x in inputs.items()]
+        first, last = self.batches[0], self.batches[-1]
+        if first.device != last.device:
+            raise NTKValueError(
+                f"ntk: {first.name} is on {first.device} and {last.name} is on {last.device}. Move "
+                "them to one device."
+            )
+        self.device, self._backend = first.device, choose_backend(backend, first.device)
+
+    def require_room(self) -> None:
+        """Refuse a dense kernel that cannot fit, taking the least for what is not known yet."""
+        sides = [(len(batch), self.extractor.outputs or 1) for batch in self.batches]
+        shape = dense_shape(self._reduction, sides[0], sides[-1])
+        require_room(shape, self.extractor.dtype or torch.float32, self.device)
+
+    def gram(self, lasting: bool = False, chunk: int | None = None) -> Gram:
+        """Evaluate the model. The arguments are those of `Extractor.jacobian`."""
+        sides = [self.extractor.jacobian(x, self._backend, lasting, chunk) for x in self.batches]
+        assert self.extractor.dtype is not None
+        return Gram(sides[0], sides[-1], self._reduction, self.extractor.dtype, self._backend)
+
+
+def gram_of_output(model: nn.Module, output: Tensor) -> Gram:
+    """Return the Gram of an output, (samples, outputs), that the user has computed already."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    jacobian = Extractor(model, trainable, trace=False).jacobian_of(output)
+    return Gram(jacobian, jacobian, "matrix", jacobian.dtype, choose_backend("auto", output.device))

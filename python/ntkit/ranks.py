@@ -1,0 +1,141 @@
+"""The processes that share a kernel: one, or the ranks of a torch.distributed group."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from ntkit.errors import NTKError, NTKRuntimeError, NTKTypeError, NTKValueError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """A single process, for which every exchange is trivial."""
+
+    rank, size = 0, 1
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Around work that may fail on one rank alone: it then fails on all, and none is left
+        waiting. The work itself must exchange nothing."""
+        yield
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """For results that all must share to the last bit, such as an eigenvector's sign."""
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def require_alone(self, what: str) -> None:
+        if self.size > 1:
+            raise NTKValueError(f"{what} needs the whole kernel in one process, without group=.")
+
+    def require_same(self, value: object, message: str) -> None:
+        if any(theirs != value for theirs in self.gather(value)):
+            raise NTKValueError(message)
+
+    def inner(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left.T @ right`, over every rank's rows."""
+        return self.sum(left.mT @ right)
+
+    def norms(self, columns: Tensor) -> Tensor:
+        return self.sum(columns.square().sum(0)).sqrt()
+
+
+ALONE = Ranks()
+
+
+class _Group(Ranks):
+    def __init__(self, group: Any) -> None:
+        # Held weakly, so that destroying the group ends its threads. Those of gloo abort the
+        # process if they are still at work when Python exits.
+        self._reference = weakref.ref(group)
+        self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+        self._device = _exchange_device(distributed.get_backend_config(group))
+
+    @property
+    def _group(self) -> Any:
+        if (group := self._reference()) is None:
+            raise NTKValueError("Kernel: its process group has been destroyed.")
+        return group
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._share(error)
+            raise
+        self._share(None)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self._exchange(distributed.all_reduce, tensor)
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        first = distributed.get_global_rank(self._group, 0)
+        return self._exchange(distributed.broadcast, tensor, src=first)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        with self._contact():
+            distributed.all_gather_object(values, value, self._group)
+        return values
+
+    def _exchange(self, collective: Any, tensor: Tensor, **options: int) -> Tensor:
+        own = tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
+        with self._contact():
+            collective(own, group=self._group, **options)
+        return own.to(tensor.device)
+
+    def _share(self, error: Exception | None) -> None:
+        if not self.sum(torch.tensor([error is not None], dtype=torch.int32, device="cpu")):
+            return
+        kind = type(error) if isinstance(error, NTKError) else NTKRuntimeError
+        text = str(error) if isinstance(error, NTKError) else f"{type(error).__name__}: {error}"
+        faults = self.gather(None if error is None else (kind, text))
+        if error is None:
+            rank, (kind, text) = next((i, fault) for i, fault in enumerate(faults) if fault)
+            raise kind(f"{text} (on rank {rank})")
+
+    @contextmanager
+    def _contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            text = str(error).splitlines()[0]
+            hint = (
+                f" This rank exchanges through {self._device}. NCCL needs a GPU of its own for "
+                "each rank, chosen by torch.cuda.set_device."
+            )
+            raise NTKRuntimeError(
+                f"ntk: another rank has stopped, or cannot be reached ({text})."
+                + (hint if self._device.type == "cuda" else "")
+            ) from error
+
+
+def _exchange_device(config: str) -> torch.device:
+    """The host if the group has a backend for it, and otherwise this rank's current GPU. `config`
+    is such as "cpu:gloo,cuda:nccl", however the group's backend was named."""
+    kinds = [pair.partition(":")[0] for pair in config.split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return torch.device(kinds[0], getattr(torch, kinds[0]).current_device())
+
+
+def ranks_of(group: object) -> Ranks:
+    if group is None:
+        return ALONE
+    if not (distributed.is_available() and isinstance(group, distributed.ProcessGroup)):
+        raise NTKTypeError(
+            "Kernel: group must be a torch.distributed process group that has this rank in it, "
+            f"such as torch.distributed.group.WORLD, not {type(group).__name__}."
+        )
+    return _Group(group)

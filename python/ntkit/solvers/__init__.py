@@ -1,0 +1,1 @@
+"""Eigenvalues and linear systems, with one solver in each file. They see only an `Operator`."""

@@ -1,0 +1,71 @@
+"""Conjugate gradients, preconditioned by a Nyström approximation from sampled columns."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ntkit.solvers.eigh import eigh
+from ntkit.solvers.protocol import Operator
+
+_MOST_COLUMNS = 2048  # Their setting up costs about as much as forty products.
+
+
+def conjugate_gradients(
+    operator: Operator, targets: Tensor, ridge: float, tolerance: float, iterations: int, seed: int
+) -> Tensor:
+    """Solves each column on its own, in float64, and gives its best iterate."""
+    ranks, precondition = operator.ranks, _preconditioner(operator, ridge, seed)
+
+    def dots(left: Tensor, right: Tensor) -> Tensor:
+        return ranks.sum((left * right).sum(0))
+
+    x, residual = torch.zeros_like(targets), targets.clone()
+    best, least = x.clone(), ranks.norms(targets)
+    goal = tolerance / 2 * least  # The recurrence's residual drifts from the true one.
+    direction = precondition(residual)
+    fit = dots(residual, direction)
+    for _ in range(iterations):
+        if not (active := (least > goal) & (fit > 0)).any():
+            break
+        image = ridge * direction
+        image[:, active] += operator.times(direction[:, active], torch.float64)
+        curvature = dots(direction, image)
+        step = torch.where(active & (curvature > 0), fit / curvature, 0)
+        x += step * direction
+        residual -= step * image
+        sizes = ranks.norms(residual)
+        best, least = torch.where(sizes < least, x, best), torch.minimum(sizes, least)
+
+        smoothed = precondition(residual)
+        fit, before = torch.where(step > 0, dots(residual, smoothed), 0), fit
+        direction = smoothed + torch.where(step > 0, fit / before, 0) * direction
+    return best
+
+
+def _preconditioner(operator: Operator, ridge: float, seed: int) -> Callable[[Tensor], Tensor]:
+    """With K ≈ L Lᵀ, this is (L Lᵀ + μ I)⁻¹ but for a factor."""
+    ranks = operator.ranks
+    count = min(_MOST_COLUMNS, operator.size // 2, operator.columns_that_fit(0.25))
+    indices = operator.landmarks(count, seed)
+    if len(indices) == 0:
+        return torch.clone
+    tall = operator.block(indices)
+    corner, own = (
+        tall.new_zeros(len(indices), len(indices)),
+        indices.to(tall.device) - operator.rows.start,
+    )
+    here = (own >= 0) & (own < len(tall))
+    corner[here] = tall[own[here]]
+    values, vectors = map(ranks.from_first, eigh(ranks.sum(corner)))
+    if not (kept := values > 1e-11 * values[-1].clamp(min=0)).any():
+        return torch.clone
+    whitening = vectors[:, kept] * values[kept].rsqrt()
+    for block in tall.split(4096):
+        block[:, : whitening.shape[1]] = block @ whitening
+    tall = tall[:, : whitening.shape[1]]
+
+    values, vectors = map(ranks.from_first, eigh(ranks.inner(tall, tall)))
+    shift = ridge + max(float(values[0]), 1e-11 * float(values[-1]))
+    middle = vectors / (values.clamp(min=0) + shift) @ vectors.T
+    return lambda columns: columns - tall @ (middle @ ranks.inner(tall, columns))

@@ -1,0 +1,172 @@
+"""How many eigenvalues lie where, by stochastic Lanczos quadrature."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ntkit.errors import NTKMemoryError, NTKValueError, require_count
+from ntkit.solvers.eigh import eigvalsh
+from ntkit.solvers.operators import Symmetric, as_operator
+from ntkit.solvers.protocol import Operator
+
+Floats = NDArray[np.float64]
+
+
+class Density(NamedTuple):
+    edges: Any  # (bins + 1,), log-spaced from the rounding floor, or λ_min, to λ_max.
+    counts: Any  # They sum to the number of rows. The first takes in all that is below its edge.
+    errors: Any  # A bound on the quadrature's error, plus two standard errors of the sampling.
+    converged: bool  # In every bin the quadrature's part is the smaller, or below one eigenvalue.
+
+
+class Measure(NamedTuple):
+    """What Lanczos steps from one unit vector know of its weights on the eigenvectors."""
+
+    diagonal: Floats
+    beside: Floats  # As long as the diagonal. The last is zero if nothing is left unknown.
+
+    def nodes(self) -> tuple[Floats, Floats]:
+        return _nodes_and_weights(self.diagonal, self.beside[:-1])
+
+    def share_below(self, threshold: float) -> tuple[float, float]:
+        """The least and the most that it can be: the Chebyshev–Markov–Stieltjes bounds, from the
+        Gauss–Radau rule that has a node at the threshold."""
+        nodes, vectors = _eigenpairs(self.diagonal, self.beside[:-1])
+        if self.beside[-1] == 0 or threshold in nodes:
+            share = float((vectors[0] ** 2)[nodes < threshold].sum())
+            return share, share + float((vectors[0] ** 2)[nodes == threshold].sum())
+        last = threshold + self.beside[-1] ** 2 * (vectors[-1] ** 2 / (nodes - threshold)).sum()
+        nodes, weights = _nodes_and_weights(np.append(self.diagonal, last), self.beside)
+        own = int(np.abs(nodes - threshold).argmin())
+        return float(weights[:own].sum()), float(weights[: own + 1].sum())
+
+
+def spectral_density(
+    kernel: Symmetric, *, bins: int = 32, probes: int = 8, steps: int = 64, seed: int = 0
+) -> Density:
+    """The number of eigenvalues in each of `bins` log-spaced bins, with error bars.
+
+    It costs `probes` × `steps` products; where all eigenvalues cost less, the counts are exact.
+    Quadrature sees the top decades well and the bottom poorly, and the error bars say so: more
+    steps reach further down, and more probes lessen the noise.
+
+    >>> spectral_density(torch.diag(torch.tensor([1.0, 2.0, 100.0])), bins=2).counts.tolist()
+    [2.0, 1.0]
+    """
+    operator, caller = as_operator(kernel, "spectral_density"), "spectral_density"
+    with operator.ranks.together():
+        for name, value, least in (
+            ("bins", bins, 1),
+            ("probes", probes, 2),
+            ("steps", steps, 2),
+            ("seed", seed, 0),
+        ):
+            require_count(caller, name, value, least)
+    settings = bins, probes, steps, seed
+    operator.ranks.require_same(settings, f"{caller}: every rank must pass the same arguments.")
+    size, products = operator.size, probes * steps
+    if operator.fits(2) and 4 * size**3 <= max(products * operator.product_cost(), 1e9):
+        values = eigvalsh(operator.dense()).cpu().numpy()
+        edges = _edges(values[0], values[-1], bins, operator)
+        counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0].astype(np.float64)
+        errors, converged = np.zeros_like(counts), True
+    else:
+        starts = operator.random(int(probes), int(seed), signs=True)
+        measures = lanczos(operator.for_products(products), starts, steps)
+        lowest = min(measure.nodes()[0][0] for measure in measures)
+        # A Ritz value is too small by no more than its residual.
+        highest = max(_highest(measure) for measure in measures)
+        edges = _edges(min(lowest, 0.0), highest, bins, operator)
+        counts, errors, converged = _binned(measures, edges, size)
+    given = (
+        operator.give(torch.from_numpy(array).to(operator.device))
+        for array in (edges, counts, errors)
+    )
+    return Density(next(given), next(given), next(given), converged)
+
+
+def lanczos(
+    operator: Operator, starts: Tensor, steps: int, callback: Callable[[int], object] | None = None
+) -> list[Measure]:
+    """One run from each column, with full reorthogonalisation; as many at once as fit."""
+    steps = min(steps, operator.size)
+    room = operator.columns_that_fit(0.5)
+    together = starts.shape[1] if room == operator.size else room // steps
+    if together == 0:
+        raise NTKMemoryError(
+            f"spectral_density: the memory budget has room for {room:,} steps, not {steps:,}."
+        )
+    return [m for some in starts.split(together, 1) for m in _runs(operator, some, steps, callback)]
+
+
+def _runs(
+    operator: Operator, starts: Tensor, steps: int, callback: Callable[[int], object] | None
+) -> list[Measure]:
+    ranks, runs = operator.ranks, starts.shape[1]
+    with ranks.together():
+        basis = starts.new_empty(runs, steps, len(starts))
+    diagonal, beside = (starts.new_zeros(runs, steps) for _ in range(2))
+    current, noise = starts / ranks.norms(starts), 8 * torch.finfo(operator.dtype).eps
+    for step in range(steps):
+        if callback is not None:
+            callback(runs)
+        basis[:, step], known = current.T, basis[:, : step + 1].mT
+        rest = operator.times(current).T.unsqueeze(2)
+        for _ in range(2):
+            along = ranks.inner(known, rest)
+            diagonal[:, step] += along[:, step, 0]
+            rest = rest - known @ along
+        lengths = ranks.norms(rest[:, :, 0].T)
+        beside[:, step] = torch.where(lengths > noise * diagonal.abs().amax(1), lengths, 0)
+        current = torch.where(beside[:, step] > 0, rest[:, :, 0].T / lengths, 0)
+        if not beside[:, step].any():
+            break
+    measures = []
+    for own, next_to in zip(diagonal.cpu().numpy(), beside.cpu().numpy(), strict=True):
+        length = 1 + int(np.append(next_to[:-1], 0).argmin())  # Up to the first zero.
+        measures.append(Measure(own[:length], next_to[:length]))
+    return measures
+
+
+def _eigenpairs(diagonal: Floats, beside: Floats) -> tuple[Floats, Floats]:
+    return np.linalg.eigh(np.diag(diagonal) + np.diag(beside, -1))
+
+
+def _nodes_and_weights(diagonal: Floats, beside: Floats) -> tuple[Floats, Floats]:
+    nodes, vectors = _eigenpairs(diagonal, beside)
+    return nodes, vectors[0] ** 2
+
+
+def _highest(measure: Measure) -> float:
+    nodes, vectors = _eigenpairs(measure.diagonal, measure.beside[:-1])
+    return float(nodes[-1] + abs(measure.beside[-1] * vectors[-1, -1]))
+
+
+def _edges(lowest: float, highest: float, bins: int, operator: Operator) -> Floats:
+    eps = torch.finfo(operator.dtype).eps
+    if highest <= 0 or (lowest < -(eps**0.5) * highest and not operator.is_kernel):
+        raise NTKValueError(
+            "spectral_density: log-spaced bins need a positive semidefinite, nonzero matrix."
+        )
+    margin = 1 + max(64 * eps, 1e-9)
+    return np.geomspace(max(lowest / margin, 8 * eps * highest), highest * margin, bins + 1)
+
+
+def _binned(measures: list[Measure], edges: Floats, size: int) -> tuple[Floats, Floats, bool]:
+    inner = [[measure.share_below(edge) for edge in edges[1:-1]] for measure in measures]
+    bounds = size * np.array([[(0, 0), *shares, (1, 1)] for shares in inner])  # (probes, edges, 2)
+    each = np.diff(np.maximum.accumulate(bounds.mean(2), axis=1), axis=1)
+    unknown = (bounds[..., 1] - bounds[..., 0]).mean(0) / 2
+    counts, quadrature = each.mean(0), unknown[:-1] + unknown[1:]
+    # A few probes may agree by chance, so their spread counts as no less than theory's: a bin with
+    # c eigenvalues has a variance of up to 2 c (1 - c / size).
+    variance = np.maximum(
+        each.var(0, ddof=1), 2 * np.maximum(counts, 1) * (1 - counts / size).clip(0)
+    )
+    sampling = 2 * np.sqrt(variance) / math.sqrt(len(measures))
+    return counts, quadrature + sampling, bool((quadrature <= np.maximum(sampling, 1)).all())

@@ -1,0 +1,183 @@
+"""Presents a user's matrix or `Kernel` as an `Operator`."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ntkit.arrays import FLOATS, Array, as_tensor, like, require_finite
+from ntkit.errors import NTKValueError
+from ntkit.full_precision import ordinary_torch
+from ntkit.kernel.operator import Kernel, state_of
+from ntkit.kernel.singular import why_singular
+from ntkit.kernel.state import State
+from ntkit.memory import allocate
+from ntkit.solvers.eigh import require_solver_memory, solver_device
+from ntkit.solvers.protocol import Operator
+
+Symmetric: TypeAlias = Kernel | Array
+
+_READ_COST = 16  # Reading a number from memory takes about as long as this many operations.
+_BAND = 1024  # Rows compared at a time, so that the symmetry check needs no second matrix.
+
+
+class _MatrixOperator(Operator):
+    def __init__(self, matrix: Tensor, given: object, is_kernel: bool = False) -> None:
+        self._matrix, self._given, self.is_kernel = matrix, given, is_kernel
+        self.dtype, self.factor_dtype, self.device = matrix.dtype, matrix.dtype, matrix.device
+        self.size, self.rows = len(matrix), slice(0, len(matrix))
+
+    def times(self, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
+        with ordinary_torch(self.device):
+            columns = vectors.to(dtype)
+            bands = [self._matrix] if dtype == self.dtype else self._matrix.split(256)
+            return torch.cat([band.to(dtype) @ columns for band in bands]).to(vectors.dtype)
+
+    def dense(self) -> Tensor:
+        return allocate(self._matrix.shape, torch.float64, self.device).copy_(self._matrix)
+
+    def to_diagonalise(self, caller: str, matrices: int) -> Tensor:
+        require_solver_memory(caller, self.size, matrices - 1, self.dtype, self.device)
+        return self._matrix
+
+    def magnitude(self) -> float:
+        return max(float(self._matrix.max()), -float(self._matrix.min()))
+
+    def block(self, indices: Tensor, square: bool = False) -> Tensor:
+        indices = indices.to(self.device)
+        return self._matrix[indices[:, None] if square else slice(None), indices].double()
+
+    def singular(self) -> str | None:
+        zeros = (self._matrix.diagonal() == 0).nonzero()
+        if len(zeros) and not self._matrix[zeros[0]].any():
+            return f"row {int(zeros[0])} is zero"
+        keys = self.times(self.random(1, seed=0), torch.float64)[:, 0]
+        order = keys.argsort(stable=True)
+        close = (keys[order].diff() <= 1e-12 * keys.abs().max()).nonzero()[:32, 0]
+        for i, j in (sorted(order[at : at + 2].tolist()) for at in close):
+            if torch.equal(self._matrix[i], self._matrix[j]):
+                return f"rows {i} and {j} are equal"
+        return None
+
+    def factor_error(self) -> float:
+        return 0.0
+
+    def product_cost(self) -> float:
+        return _READ_COST * self.size**2 / 4
+
+    def give(self, result: Tensor) -> Any:
+        return like(result, self._given)
+
+
+class _KernelOperator(Operator):
+    is_kernel = True
+
+    def __init__(self, state: State) -> None:
+        self._state, self._gram, jacobian = state, state.gram, state.gram.left
+        self.dtype, self.factor_dtype, self.device = (
+            state.gram.dtype,
+            jacobian.dtype,
+            jacobian.device,
+        )
+        self.ranks, self.together = jacobian.ranks, state.gram.rows_per_sample
+        start, self.size = (self.together * samples for samples in jacobian.extent)
+        self.rows = slice(start, start + self.together * jacobian.samples)
+
+    def times(self, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self._gram.matmul(vectors.to(dtype or self.dtype)).to(vectors.dtype)
+
+    def dense(self) -> Tensor:
+        return self._gram.at(torch.float64).dense()
+
+    def to_diagonalise(self, caller: str, matrices: int) -> Tensor:
+        """A GPU that cannot diagonalise the kernel sends it to the host block by block."""
+        self.ranks.require_alone(f"Kernel: {caller}")
+        where = solver_device(self.size, self.dtype, self.device, held=1)
+        require_solver_memory(caller, self.size, matrices, self.dtype, where)
+        elsewhere = where != self.device
+        return self._gram.dense(
+            allocate(self._gram.shape, self.dtype, where) if elsewhere else None
+        )
+
+    def magnitude(self) -> float:
+        diagonal = self._gram.diagonal()
+        return max(self.ranks.gather(float(diagonal.max()) if len(diagonal) else 0.0))
+
+    def block(self, indices: Tensor, square: bool = False) -> Tensor:
+        chosen = self._gram.left.take(indices[:: self.together] // self.together)
+        gram = self._gram.between(chosen if square else self._gram.left, chosen)
+        return gram.at(torch.float64).dense(progress=False)
+
+    def singular(self) -> str | None:
+        return why_singular(self._gram, self._state.recipe)
+
+    def factor_error(self) -> float:
+        if self._state.recipe is None:
+            raise NTKValueError(
+                "ntk: the error of this kernel's factors is measured on its model, which a stored "
+                "or deep-copied Kernel does not have. Make the kernel again."
+            )
+        return self._state.recipe.jacobian_error(self._gram)
+
+    def product_cost(self) -> float:
+        jacobian = self._gram.left
+        return 4 * jacobian.samples * jacobian.cost().product * (jacobian.outputs // self.together)
+
+    def for_products(self, count: int) -> Operator:
+        jacobian = self._gram.left
+        entry = jacobian.cost().entry + count * _READ_COST / 4
+        if self.size**2 * entry >= count * self.product_cost() or not self.fits(2):
+            return self
+        return _MatrixOperator(self._gram.dense(), None, is_kernel=True)
+
+    def give(self, result: Tensor) -> Any:
+        return self._state.give(result)
+
+
+def as_operator(given: Symmetric, caller: str, any_size: bool = False) -> Operator:
+    """Unless `any_size`, refuse one that is empty, or whose entries cannot be squared."""
+    if isinstance(given, Kernel):
+        operator: Operator = _KernelOperator(state_of(given))
+    else:
+        operator = _MatrixOperator(checked_matrix(given, caller, copies=0), given)
+    if any_size:
+        return operator
+    if operator.size == 0:
+        raise NTKValueError(f"{caller}: the kernel has no rows.")
+    size = operator.magnitude() if operator.dtype == torch.float64 else 0
+    if size and not 1e-100 < size < 1e100:
+        raise NTKValueError(
+            f"{caller}: entries of size {size:.0e} have squares beyond float64. Rescale it."
+        )
+    return operator
+
+
+def checked_matrix(given: object, caller: str, copies: int) -> Tensor:
+    """Raise unless it is square, finite and symmetric, with room for so many more `copies`."""
+    matrix = as_tensor(given, caller, "the matrix").detach()
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise NTKValueError(f"{caller}: the matrix must be square, not {tuple(matrix.shape)}.")
+    dtype = matrix.dtype if matrix.dtype in FLOATS else torch.float64
+    require_solver_memory(
+        caller, len(matrix), copies + (dtype != matrix.dtype), dtype, matrix.device
+    )
+    matrix = matrix.to(dtype)
+    require_finite(matrix, caller, "the matrix")
+    _require_symmetric(matrix, caller)
+    return matrix
+
+
+def _require_symmetric(matrix: Tensor, caller: str) -> None:
+    """LAPACK reads one triangle, and would silently answer for a different matrix."""
+    if len(matrix) == 0:
+        return
+    allowed = 1024 * torch.finfo(matrix.dtype).eps * max(float(matrix.max()), -float(matrix.min()))
+    for start in range(0, len(matrix), _BAND):
+        gaps = (matrix[start : start + _BAND] - matrix[:, start : start + _BAND].T).abs_()
+        if gaps.max() > allowed:
+            i, j = divmod(int(gaps.argmax()) + start * len(matrix), len(matrix))
+            raise NTKValueError(
+                f"{caller}: the matrix is not symmetric: [{i}, {j}] is {matrix[i, j]:.9g} and "
+                f"[{j}, {i}] is {matrix[j, i]:.9g}."
+            )

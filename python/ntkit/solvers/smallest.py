@@ -1,0 +1,165 @@
+"""The bottom of the spectrum, with its error. docs/precision.md gives the reasoning."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ntkit.errors import NTKValueError
+from ntkit.memory import format_bytes
+from ntkit.ranks import ALONE
+from ntkit.solvers import floor
+from ntkit.solvers.cholesky import Cholesky
+from ntkit.solvers.floor import Estimate, Rounding
+from ntkit.solvers.krylov import largest_pairs
+from ntkit.solvers.operators import Symmetric, as_operator
+from ntkit.solvers.protocol import Operator
+from ntkit.solvers.top import top_pairs
+
+_ROOM = 1.15  # Matrices: K, and the factorisation's panels.
+_WIDTH = 1e-6  # The relative width of the bracket to aim for.
+_BLOCK, _ROUNDS = 4, 40
+_PART = 2048  # Rows that bound λ_min, of a kernel that does not fit or would take long.
+
+
+def min_eigenvalue(kernel: Symmetric) -> Estimate:
+    """The smallest eigenvalue of a `Kernel` or a positive semidefinite matrix, and an interval that
+    counts the rounding in the factors, in the sums and in the solver.
+
+    It needs memory for one float64 matrix, and the time of two Cholesky factorisations. A zero by
+    rank or by repeated points is found at once, at any size. Where rounding hides the value, or
+    the matrix does not fit, `resolved` is False, `value` is NaN and `reason` gives the remedy.
+
+    >>> estimate = min_eigenvalue(torch.tensor([[2.0, 1.0], [1.0, 2.0]], dtype=torch.float64))
+    >>> round(estimate.value, 9), estimate.lower < 1 < estimate.upper
+    (1.0, True)
+    """
+    return smallest(as_operator(kernel, "min_eigenvalue"), "min_eigenvalue")[0]
+
+
+def condition_number(kernel: Symmetric) -> Estimate:
+    """λ_max / λ_min, with its interval. It is resolved if λ_min is; infinite if that is zero."""
+    operator = as_operator(kernel, "condition_number")
+    bottom, rounding = smallest(operator, "condition_number")
+    if bottom.upper == 0:
+        return Estimate(math.inf, math.inf, math.inf, True, bottom.reason)
+    return floor.condition_number(*largest(operator, rounding), bottom)
+
+
+def largest(operator: Operator, rounding: Rounding) -> tuple[float, Rounding]:
+    """λ_max, and how far it can be off."""
+    pair = top_pairs(operator, 1, tolerance=max(1e-9, 64 * torch.finfo(operator.dtype).eps))
+    image = operator.times(pair.vectors, torch.float64)
+    value = operator.ranks.inner(pair.vectors, image)[0]
+    residual = float(operator.ranks.norms(image - value * pair.vectors))
+    return float(value), replace(rounding, in_sums=rounding.in_sums + residual)
+
+
+def smallest(operator: Operator, caller: str) -> tuple[Estimate, Rounding]:
+    if cause := operator.singular():
+        if not operator.is_kernel and operator.fits(_ROOM):
+            _bracket_of(operator.dense(), operator, 0.0, caller)  # It may be indefinite as well.
+        return zero(cause), Rounding(0.0, 0.0)
+    if operator.ranks.size > 1:
+        raise NTKValueError(f"{caller}: the factorisation needs the whole kernel, without group=.")
+
+    in_factors = operator.factor_error()
+    fits = operator.fits(_ROOM)
+    if not fits or (operator.is_kernel and operator.size > 4 * _PART):
+        part, rounding = _from_a_part(operator, in_factors, caller)
+        if not fits or part.upper <= rounding.bounds(rounding.floor)[1]:
+            return part, rounding
+    low, high, rounding = _bracket_of(operator.dense(), operator, in_factors, caller)
+    return estimate_of(low, high, rounding, operator), rounding
+
+
+def zero(cause: str) -> Estimate:
+    return Estimate(0.0, 0.0, 0.0, True, cause)
+
+
+def estimate_of(low: float, high: float, rounding: Rounding, operator: Operator) -> Estimate:
+    """From bounds on the computed matrix's own λ_min."""
+    lower, upper = rounding.bounds(low)[0], rounding.bounds(high)[1]
+    if low > rounding.floor:
+        return Estimate(high, lower, upper, True, "")
+    return Estimate(math.nan, lower, upper, False, _why_hidden(operator, rounding))
+
+
+def _from_a_part(operator: Operator, in_factors: float, caller: str) -> tuple[Estimate, Rounding]:
+    """No principal submatrix has a smaller λ_min than the whole."""
+    count = min(_PART, math.isqrt(operator.columns_that_fit(0.25) * operator.size))
+    indices = operator.first_rows(count)  # On a grid they are neighbours, which bound it best.
+    _, high, rounding = _bracket_of(
+        operator.block(indices, square=True), operator, in_factors, caller
+    )
+    reason = (
+        f"the float64 kernel needs {format_bytes(_ROOM * 8 * operator.size**2)}, more than the "
+        f"memory budget, so the bound comes from {len(indices):,} rows; use fewer points, or more "
+        "memory"
+    )
+    reason = _why_hidden(operator, rounding) if high <= rounding.floor else reason
+    return Estimate(math.nan, 0.0, rounding.bounds(high)[1], False, reason), rounding
+
+
+def _bracket_of(
+    matrix: Tensor, operator: Operator, in_factors: float, caller: str
+) -> tuple[float, float, Rounding]:
+    """Bounds on the computed matrix's own λ_min. The upper is the better value."""
+    norm, trace = float(torch.linalg.matrix_norm(matrix)), float(matrix.diagonal().abs().sum())
+    rounding = Rounding.of(len(matrix), norm, trace, torch.finfo(torch.float64).eps, in_factors)
+    if not operator.is_kernel and operator.dtype == torch.float32:  # Its entries are rounded.
+        entries = torch.finfo(torch.float32).eps * (8 * norm + trace)
+        rounding = replace(rounding, in_sums=rounding.in_sums + entries)
+    if norm == 0:
+        return 0.0, 0.0, rounding
+
+    high, cholesky = float(matrix.diagonal().min()), Cholesky(matrix)
+    if not cholesky.factorise(0.0):
+        if not operator.is_kernel and not cholesky.factorise(-2 * rounding.in_sums):
+            raise NTKValueError(
+                f"{caller}: the matrix has a negative eigenvalue that rounding cannot explain, so "
+                "it is no kernel. Use ntkit.eigenvalues."
+            )
+        return 0.0, 0.0, rounding
+    return (*_narrow(cholesky, len(matrix), high, rounding, matrix.device), rounding)
+
+
+def _narrow(
+    cholesky: Cholesky, rows: int, high: float, rounding: Rounding, device: torch.device
+) -> tuple[float, float]:
+    """Inverse iteration lowers the upper bound. A factorisation just below it raises the lower."""
+    generator, low = torch.Generator("cpu").manual_seed(0), 0.0
+    start = torch.randn(
+        rows, min(_BLOCK, rows), generator=generator, dtype=torch.float64, device="cpu"
+    ).to(device)
+    for _ in range(_ROUNDS):
+        pairs = largest_pairs(
+            cholesky.solve, start, 1, _WIDTH / 4, 0.0, 30 * _BLOCK, 32 * _BLOCK, ALONE, _BLOCK
+        )
+        inverse, residual = float(pairs.values[0]), float(pairs.residuals[0])
+        high = min(high, low + 1 / inverse)
+        wanted = max(_WIDTH * high, 2 * rounding.in_sums)
+        if high <= rounding.floor or high - low <= wanted:
+            break
+        shift = min(low + 1 / (inverse + residual), high - wanted / 2)
+        while shift > low and not cholesky.factorise(shift):  # A smaller eigenvalue was missed.
+            high, shift = shift, low if shift - low <= wanted else (low + shift) / 2
+        low = max(low, shift)
+        if high - low <= wanted:
+            break
+    return low, max(high, low)
+
+
+def _why_hidden(operator: Operator, rounding: Rounding) -> str:
+    hidden = f"below the rounding floor, {rounding.floor:.1g}"
+    single = operator.factor_dtype == torch.float32
+    if single and not operator.is_kernel:
+        return f"{hidden}, of float32 entries; pass a Kernel made with dtype=torch.float64"
+    if single:
+        return f"{hidden}, of float32 factors; make the Kernel with dtype=torch.float64"
+    if rounding.in_factors**2 > rounding.in_sums:
+        return (
+            f"{hidden}, as the model amplifies rounding even in float64; use smaller weights or s"
+        )
+    return f"{hidden}, of float64; use fewer or better separated points, or a higher frequency s"

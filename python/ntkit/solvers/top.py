@@ -1,0 +1,120 @@
+"""The top of the spectrum."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ntkit.errors import NTKMemoryError, require_count, require_number, warn
+from ntkit.solvers.eigh import eigh
+from ntkit.solvers.krylov import RitzPairs, largest_pairs
+from ntkit.solvers.operators import Symmetric, as_operator
+from ntkit.solvers.protocol import Operator
+
+_TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-8}
+_SPARE = 2  # Vectors in the first block beyond those asked for.
+
+
+class Eigenpairs(NamedTuple):
+    values: Any  # Descending.
+    vectors: Any  # (rows, k), orthonormal.
+    residuals: Any  # ‖K v − λ v‖. Each value is within its residual of an eigenvalue.
+    converged: bool
+
+
+def top_eigenpairs(
+    kernel: Symmetric,
+    k: int,
+    *,
+    tolerance: float | None = None,
+    max_products: int | None = None,
+    seed: int = 0,
+) -> Eigenpairs:
+    """The k largest eigenvalues of a `Kernel` or a symmetric matrix, and their eigenvectors.
+
+    The matrix is formed only if that is quicker and it fits in the memory budget.
+
+    Args:
+        tolerance: For each residual, relative to its eigenvalue: by default 1e-3 in float32
+            and 1e-8 in float64. A residual at the rounding level of the largest passes too.
+        max_products: After so many, it warns and gives what it has. By default, 100 (k + 10).
+
+    >>> top_eigenpairs(torch.diag(torch.tensor([1.0, 3.0, 2.0])), 2).values.tolist()
+    [3.0, 2.0]
+    """
+    operator = as_operator(kernel, "top_eigenpairs")
+    with operator.ranks.together():
+        require_count("top_eigenpairs", "k", k, most=operator.size)
+        require_count("top_eigenpairs", "seed", seed, least=0)
+        if tolerance is not None:
+            require_number("top_eigenpairs", "tolerance", tolerance)
+        if max_products is not None:
+            require_count("top_eigenpairs", "max_products", max_products)
+    settings = k, tolerance, max_products, seed
+    operator.ranks.require_same(
+        settings, "top_eigenpairs: every rank must pass the same arguments."
+    )
+    pairs = top_pairs(operator, int(k), tolerance, max_products, int(seed))
+    if not pairs.converged:
+        worst = float((pairs.residuals / pairs.values.abs()).max())
+        warn(
+            f"top_eigenpairs: not converged: a residual is {worst:.1g} of its eigenvalue. Raise "
+            "max_products or the tolerance."
+        )
+    values, vectors, residuals = (
+        operator.give(t.to(operator.dtype).contiguous()) for t in pairs[:3]
+    )
+    return Eigenpairs(values, vectors, residuals, pairs.converged)
+
+
+def top_pairs(
+    operator: Operator,
+    k: int,
+    tolerance: float | None = None,
+    most_products: int | None = None,
+    seed: int = 0,
+    callback: Callable[[int], object] | None = None,
+) -> RitzPairs:
+    """Find the k largest eigenpairs in float64. `callback` gets each product's vector count."""
+    if operator.size <= max(256, 10 * k) and operator.fits(5):
+        pairs = _from_all(operator.dense(), k)
+    else:
+        block = min(k + _SPARE, operator.size)
+        # The basis and its image, beside as much again for temporaries.
+        capacity = min(
+            max(8 * block, 48), 4 * block + operator.size, operator.columns_that_fit(0.25)
+        )
+        if capacity < min(2 * block, operator.size):
+            raise NTKMemoryError(
+                f"top_eigenpairs: the memory budget has room for {capacity:,} vectors, and {k:,} "
+                f"pairs need {2 * block:,}. Raise it, or ask for fewer."
+            )
+        quick = operator.for_products(7 * k + 20)
+
+        def times(vectors: Tensor) -> Tensor:
+            if callback is not None:
+                callback(vectors.shape[1])
+            return quick.times(vectors)
+
+        pairs = largest_pairs(
+            times,
+            operator.random(block, seed),
+            k,
+            tolerance or _TOLERANCES[operator.dtype],
+            32 * torch.finfo(operator.dtype).eps,
+            most_products or 100 * (k + 10),
+            capacity,
+            operator.ranks,
+        )
+    # An eigenvector's sign is arbitrary, so it is fixed by a vector that has no symmetry.
+    signs = operator.ranks.inner(operator.random(1, seed=1), pairs.vectors)
+    values = pairs.values.clamp(min=0) if operator.is_kernel else pairs.values
+    return pairs._replace(
+        values=values, vectors=torch.where(signs < 0, -pairs.vectors, pairs.vectors)
+    )
+
+
+def _from_all(matrix: Tensor, k: int) -> RitzPairs:
+    values, vectors = (t[..., -k:].flip(-1) for t in eigh(matrix))
+    return RitzPairs(values, vectors, (matrix @ vectors - vectors * values).norm(dim=0), True)

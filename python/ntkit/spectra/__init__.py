@@ -1,1 +1,0 @@
-"""Eigenvalues, and how far they can be trusted."""

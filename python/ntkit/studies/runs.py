@@ -1,0 +1,152 @@
+"""What the studies share: their result, and a loop over runs that can be resumed."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from ntkit import __version__
+from ntkit.arrays import real_entries
+from ntkit.errors import NTKTypeError, NTKValueError, require_count, require_number
+from ntkit.progress import ProgressOption, reporting
+from ntkit.solvers.floor import Estimate
+from ntkit.studies.descent import trainable
+
+Row: TypeAlias = dict[str, Any]
+Cache: TypeAlias = MutableMapping[str, list[Row]] | None
+Device: TypeAlias = torch.device | str | None
+
+
+class Fit(NamedTuple):
+    """A network that was built, not trained, to give y at x."""
+
+    network: nn.Module
+    x: Tensor
+    y: Tensor
+    epsilon: float
+    residual: float  # ‖network(x) − y‖ / ‖y‖
+
+
+@dataclass(frozen=True)
+class Study:
+    """All but `fit` is plain numbers and text. NaN stands for what could not be measured."""
+
+    name: str
+    settings: dict[str, Any]  # With the defaults filled in.
+    runs: list[Row] = field(repr=False)
+    summary: dict[str, Any]
+    notes: list[str]  # What a reader must know of these results.
+    fit: Fit | None = field(default=None, repr=False)  # Of `memorization`.
+
+
+class Case(NamedTuple):
+    network: nn.Module
+    x: Tensor
+    y: Tensor | None = None
+
+
+def sweep(
+    name: str,
+    axes: Mapping[str, Sequence[Any]],
+    prepare: Callable[..., Case],
+    measure: Callable[..., list[Row]],
+    method: object,
+    cache: Cache,
+    progress: ProgressOption,
+) -> list[Row]:
+    """`prepare` takes one value of each axis, and `measure` takes the run and those values.
+    `method` holds all else that a measurement depends on."""
+    places = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    rows = []
+    with reporting(progress, name) as report, torch.inference_mode(False), torch.enable_grad():
+        for done, place in enumerate(places):
+            if report:
+                report(done / len(places))
+            run = prepare(**place)
+            if cache is None:
+                rows += measure(run, **place)
+                continue
+            if (key := _identity(run, (name, __version__, place, method))) not in cache:
+                cache[key] = measure(run, **place)
+            rows += [dict(row) for row in cache[key]]
+    return rows
+
+
+def _identity(run: Case, settings: object) -> str:
+    """The outputs and a gradient stand for the network's code."""
+    network, digest = run.network, hashlib.sha256(repr(settings).encode())
+    outputs, parameters = network(run.x), trainable(network)
+    results = [outputs]
+    if outputs.requires_grad and parameters:
+        weights = torch.arange(outputs.numel()).to(outputs).cos().view_as(outputs)
+        results += torch.autograd.grad(outputs, parameters, weights, materialize_grads=True)
+    # Rounded, as the last bits vary with the number of threads.
+    rounded = [real_entries(result).float() for result in results]
+    for tensor in (run.x, run.y, *rounded, *network.parameters()):
+        if tensor is not None:
+            digest.update(f"{tensor.shape}".encode())
+            digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def chosen_device(caller: str, device: Device) -> torch.device:
+    try:
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(1, dtype=torch.float64, device=chosen).cpu()
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise NTKValueError(f"{caller}: cannot work in float64 on {device!r}: {error}") from error
+    return chosen
+
+
+def seed_list(caller: str, seeds: int, seed: int) -> list[int]:
+    require_count(caller, "seeds", seeds, most=10**6)
+    require_count(caller, "seed", seed, least=0)
+    return list(range(seed, seed + seeds))
+
+
+def counts(caller: str, name: str, given: object) -> list[int]:
+    """One positive whole number, or several."""
+    values = _several(caller, name, given)
+    for value in values:
+        require_count(caller, name, value)
+    return [int(value) for value in values]
+
+
+def axis(caller: str, name: str, given: object, whole: bool = False) -> list[Any]:
+    """Positive values to sweep: ascending, each once, and at least one."""
+    values = counts(caller, name, given) if whole else _several(caller, name, given)
+    for value in values:
+        require_number(caller, name, value)
+    if not values:
+        raise NTKValueError(f"{caller}: {name} is empty.")
+    return sorted({value if whole else float(value) for value in values})
+
+
+def _several(caller: str, name: str, given: Any) -> list[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str) or not isinstance(given, Real | Iterable):
+        raise NTKTypeError(f"{caller}: {name} must be a number or a list of them, not {given!r}.")
+    return list(given) if isinstance(given, Iterable) else [given]
+
+
+def smallest_columns(smallest: Estimate) -> Row:
+    return {
+        "lambda_min": smallest.value,
+        "lambda_min_lower": smallest.lower,
+        "lambda_min_upper": smallest.upper,
+        "resolved": smallest.resolved,
+        "reason": smallest.reason,
+    }
+
+
+def grouped(rows: Iterable[Row], column: str) -> dict[Any, list[Row]]:
+    """In the order of first appearance."""
+    groups: dict[Any, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row[column], []).append(row)
+    return groups

@@ -1,0 +1,1 @@
+"""Uses the kernel to say what training does."""
