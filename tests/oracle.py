@@ -33,6 +33,12 @@ def full_kernel(model, x1, x2=None, parameters=None, other=None):
     return torch.einsum("nap,mbp->nmab", left, right)
 
 
+def of_output(y, parameters):
+    """The kernel of every entry of an output that has been computed already."""
+    rows = jacobian(lambda _: y.flatten(), y.detach(), list(parameters))[:, 0]
+    return rows @ rows.T
+
+
 def arrange(full, outputs):
     n, m, a, b = full.shape
     if outputs == "matrix":

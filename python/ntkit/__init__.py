@@ -18,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "MLP",
     "Estimate",
+    "Inputs",
     "Kernel",
     "NTKError",
     "backends",
@@ -35,6 +36,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ntkit.arrays import Inputs
     from ntkit.backend.choice import backends
     from ntkit.kernel.function import ntk
     from ntkit.kernel.operator import Kernel
@@ -53,6 +55,7 @@ else:
     # Names load on first use, so that the command line can answer before torch has loaded.
     _HOMES = {
         "Estimate": "solvers.floor",
+        "Inputs": "arrays",
         "Kernel": "kernel.operator",
         "MLP": "networks.mlp",
         "backends": "backend.choice",

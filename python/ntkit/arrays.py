@@ -1,7 +1,8 @@
 """Users' tensors, arrays and dtypes on their way in and out."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,10 +10,43 @@ import torch
 from numpy.typing import NDArray
 
 from ntkit.errors import NTKTypeError, NTKValueError, plural
+from ntkit.torch_internals import trees
 
 Array: TypeAlias = torch.Tensor | NDArray[Any]
 
 FLOATS = (torch.float32, torch.float64)
+
+
+class Inputs:
+    """The arguments of a model that takes several. Given as x, it makes ntkit call
+    `model(*args, **kwargs)`.
+
+    Each tensor or array in it, even inside a list or a dict, has one row for each sample. Anything
+    else, such as a flag or a tensor with no axes, is passed as it is.
+
+    >>> import ntkit
+    >>> layer = torch.nn.Bilinear(1, 1, 1, bias=False)
+    >>> ntkit.ntk(layer, Inputs(torch.tensor([[1.0], [2.0]]), torch.tensor([[3.0], [1.0]])))
+    tensor([[9., 6.],
+            [6., 4.]])
+    """
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+    def __repr__(self) -> str:
+        named = (f"{key}={value!r}" for key, value in self.kwargs.items())
+        return f"Inputs({', '.join([*map(repr, self.args), *named])})"
+
+
+Input: TypeAlias = Array | Inputs | Mapping[Any, Any]  # What may be given as x.
+
+
+def as_inputs(x: object) -> Inputs | None:
+    """Return the arguments of a model's call, or None if x is meant as one array."""
+    if isinstance(x, Mapping):
+        return Inputs(x if type(x) in (dict, OrderedDict) else dict(x))
+    return x if isinstance(x, Inputs) else None
 
 
 def dtype_name(dtype: object) -> str:
@@ -20,7 +54,7 @@ def dtype_name(dtype: object) -> str:
 
 
 def as_dtype(dtype: Any, caller: str, name: str = "dtype") -> torch.dtype:
-    """float32 or float64, however torch or NumPy spells it."""
+    """Return float32 or float64, however torch or NumPy spells it."""
     try:
         spelled = dtype_name(dtype) if isinstance(dtype, torch.dtype) else np.dtype(dtype).name
     except (TypeError, ValueError):
@@ -31,7 +65,7 @@ def as_dtype(dtype: Any, caller: str, name: str = "dtype") -> torch.dtype:
 
 
 def working_dtype(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:
-    """float64 if any of the tensors is, else float32 (for half precision too); None if none."""
+    """Return float64 if any of the tensors has it, else float32; or None if there are none."""
     dtypes = {tensor.dtype for tensor in tensors}
     if not dtypes:
         return None
@@ -39,7 +73,7 @@ def working_dtype(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:
 
 
 def as_tensor(value: object, caller: str, name: str) -> torch.Tensor:
-    """A real, dense tensor that may share memory with `value`, and so must not be written to."""
+    """Return a real, dense tensor. It may share memory with `value`, so do not write to it."""
     if not isinstance(value, torch.Tensor):
         value = _from_array(value, caller, name)
     if value.is_complex():
@@ -71,9 +105,16 @@ def _from_array(value: object, caller: str, name: str) -> torch.Tensor:
     return torch.from_numpy(np.require(array, dtype, ["C", "A", "W"]))
 
 
+def holds_tensors(given: object) -> bool:
+    """Return whether results for this input are to be tensors, and not NumPy arrays."""
+    if isinstance(given, torch.Tensor) or (inputs := as_inputs(given)) is None:
+        return isinstance(given, torch.Tensor)
+    return any(map(torch.is_tensor, trees.tree_leaves((inputs.args, inputs.kwargs))))
+
+
 def like(result: torch.Tensor, given: object) -> Array:
-    """A tensor if the user gave a tensor, else a NumPy array."""
-    return result if isinstance(given, torch.Tensor) else result.cpu().numpy()
+    """Return a tensor if the user gave one, and otherwise a NumPy array."""
+    return result if holds_tensors(given) else result.cpu().numpy()
 
 
 def real_size(tensor: torch.Tensor) -> int:
@@ -112,7 +153,7 @@ def equal_pairs(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool
 
 
 def nonfinite_rows(tensor: torch.Tensor) -> str | None:
-    """A phrase such as "NaN in row 17 (and 2 more rows)", or None if every entry is finite."""
+    """Return a phrase such as "NaN in row 17 (and 2 more rows)", or None if all is finite."""
     if not tensor.is_floating_point() or math.isfinite(tensor.detach().sum()):
         return None
     rows = torch.atleast_1d(tensor).unsqueeze(-1).flatten(1)
@@ -132,7 +173,7 @@ def require_finite(tensor: torch.Tensor, caller: str, name: str) -> None:
 def nearly_equal(
     one: torch.Tensor, other: torch.Tensor, like: torch.Tensor, tight: bool = False
 ) -> bool:
-    """Whether two outputs of a model agree, on the scale of `like`. Unless `tight`, they come from
+    """Return whether two outputs agree, on the scale of `like`. Unless `tight`, they come from
     batches of different shapes, which are rounded differently."""
     eps = torch.finfo(one.dtype).eps
     allowed = (32 * eps if tight else eps**0.5) * like.abs().max()

@@ -118,7 +118,7 @@ def _source(factors: dict[str, Any]) -> dict[str, Any]:
     known, chosen = (vars(source["_selection"])[key] for key in ("_known", "_chosen"))
     return {
         "model": source["_model"],
-        "x": factors["x"],
+        "x": ((factors["x"],), {}),
         "params": None if chosen is None else dict(known[key] for key in chosen),
         "names": list(factors["coverage"]),
         "chunk": factors["size"],

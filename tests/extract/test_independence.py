@@ -42,7 +42,8 @@ def test_batch_norm_is_named_and_works_in_eval_mode(affine):
         ntkit.ntk(net, x)
     assert str(caught.value) == (
         "ntk: samples interact in 'trunk.1' (BatchNorm1d in training mode), so the kernel would "
-        "depend on the batch. Call model.eval()."
+        "depend on the batch. Call model.eval(). Or pass independent=False to ntk or Kernel, for "
+        "the kernel of this one batch."
     )
     with pytest.raises(ntkit.NTKError, match="samples interact in BatchNorm1d"):
         ntkit.ntk(lambda x: net(x), x)

@@ -1,98 +1,221 @@
 """A model's input, with the axis that counts its samples."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ntkit.arrays import FLOATS, dtype_name, nonfinite_rows, require_finite
+from ntkit.arrays import FLOATS, Inputs, as_inputs, as_tensor, nonfinite_rows, require_finite
 from ntkit.errors import NTKValueError
+from ntkit.torch_internals import trees
+
+
+class _Call(NamedTuple):
+    """A call's arguments as a flat list, in which the batch's tensors go at `places`."""
+
+    leaves: list[Any]
+    structure: Any
+    places: list[int]
+    labels: list[str]  # What messages call each of the tensors.
+
+    @staticmethod
+    def of(inputs: Inputs, name: str) -> tuple["_Call", list[Any]]:
+        """Return the call, and the tensors and arrays that are taken out of it."""
+        found, structure = trees.tree_flatten_with_path((inputs.args, inputs.kwargs))
+        call, values = _Call([], structure, [], []), []
+        alone = len(inputs.args) == 1 and not inputs.kwargs
+        for place, (path, leaf) in enumerate(found):
+            if has_rows := isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0:
+                values.append(leaf)
+                call.places.append(place)
+                call.labels.append(name + trees.keystr(path[2:] if alone else path[1:]))
+            call.leaves.append(None if has_rows else leaf)
+        return call, values
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The samples run along the first axis, except that (1, N, d) is taken for N of them, as SIREN
-    has it. The model's output can still show that to be one sample: see `one_row_each`."""
+    """Holds the tensors of x, and makes a model's arguments from any selection of their rows.
 
-    tensor: Tensor
+    The samples run along the first axis, except that (1, N, d) is taken for N of them, as SIREN has
+    it. The model's output can still show that to be one sample: see `one_row_each`.
+    """
+
+    tensors: tuple[Tensor, ...]
+    # Each tensor's sample axis. Beside (1, N, d), one such as SIREN's `idx` may have none.
+    axes: tuple[int | None, ...]
     name: str  # For messages.
-    axis: int
+    call: _Call | None = None  # None if the model's one argument is the one tensor.
 
     @staticmethod
-    def of(tensor: Tensor, name: str) -> "Batch":
-        if tensor.ndim == 0:
+    def of(x: object, name: str, device: torch.device | None = None) -> "Batch":
+        """Check a user's x. Its arrays go to `device`, or else to where its tensors are."""
+        inputs = None if isinstance(x, Tensor) else as_inputs(x)
+        call, values = (None, [x]) if inputs is None else _Call.of(inputs, name)
+        if not values:
+            raise NTKValueError(f"ntk: {name} holds no tensor or array with a row for each sample.")
+        device = next((value.device for value in values if isinstance(value, Tensor)), device)
+        tensors = []
+        for value, label in zip(values, call.labels if call else [name], strict=True):
+            tensor = as_tensor(value, "ntk", label)
+            tensors.append(tensor if tensor is value else tensor.to(device))
+        if tensors[0].ndim == 0:
             raise NTKValueError(f"ntk: {name} is a single number, and needs one row per sample.")
-        return Batch(tensor, name, int(tensor.ndim > 2 and len(tensor) == 1))
+        if inputs is not None and call is not None:
+            _require_alike(tensors, call.labels)
+            if not inputs.kwargs and len(inputs.args) == 1 and inputs.args[0] is values[0]:
+                call = None
+        wrapped = [t.shape[1] for t in tensors if t.ndim > 2] if len(tensors[0]) == 1 else []
+        axes = [(1 if t.shape[1:2] == (wrapped[0],) else None) if wrapped else 0 for t in tensors]
+        return Batch(tuple(tensors), tuple(axes), name, call)
 
     def __len__(self) -> int:
-        return self.tensor.shape[self.axis]
+        return self.tensors[self.axes.index(1)].shape[1] if self.axis else len(self.tensors[0])
+
+    @property
+    def axis(self) -> int:
+        return int(1 in self.axes)
 
     @property
     def device(self) -> torch.device:
-        return self.tensor.device
+        return self.tensors[0].device
 
     @property
     def requires_grad(self) -> bool:
-        return self.tensor.requires_grad
+        return any(tensor.requires_grad for tensor in self.tensors)
+
+    @property
+    def labelled(self) -> Iterator[tuple[str, Tensor]]:
+        return zip(self.call.labels if self.call else [self.name], self.tensors, strict=True)
 
     def describe(self) -> str:
-        return f"shape {tuple(self.tensor.shape)}"
+        shapes = [str(tuple(tensor.shape)) for tensor in self.tensors]
+        return f"shape{'s' * (len(shapes) > 1)} {' and '.join(shapes)}"
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return dataclasses.replace(self, tensor=change(self.tensor))
+        return Batch(tuple(map(change, self.tensors)), self.axes, self.name, self.call)
+
+    def _chosen(self, choose: Callable[[Tensor, int], Tensor]) -> "Batch":
+        pairs = zip(self.tensors, self.axes, strict=True)
+        tensors = (tensor if axis is None else choose(tensor, axis) for tensor, axis in pairs)
+        return Batch(tuple(tensors), self.axes, self.name, self.call)
 
     def slice(self, samples: slice) -> "Batch":
-        return self.mapped(lambda tensor: tensor[:, samples] if self.axis else tensor[samples])
+        return self._chosen(lambda tensor, axis: tensor[:, samples] if axis else tensor[samples])
 
     def take(self, samples: Tensor) -> "Batch":
-        return self.mapped(lambda tensor: tensor.index_select(self.axis, samples))
+        return self._chosen(lambda tensor, axis: tensor.index_select(axis, samples))
+
+    def repeated(self, count: int) -> "Batch":
+        """Return the first sample `count` times over, in no more memory."""
+        return self.slice(slice(1))._chosen(
+            lambda tensor, axis: tensor.expand(
+                *tensor.shape[:axis], count, *tensor.shape[axis + 1 :]
+            )
+        )
+
+    def along_first_axis(self) -> "Batch":
+        return dataclasses.replace(self, axes=(0,) * len(self.axes))
 
     def points(self) -> Tensor:
         """Return all of each sample's numbers as one row."""
-        return self.tensor.detach().movedim(self.axis, 0).unsqueeze(-1).flatten(1)
+        pairs = zip(self.tensors, self.axes, strict=True)
+        rows = [
+            t.detach().movedim(a, 0).unsqueeze(-1).flatten(1) for t, a in pairs if a is not None
+        ]
+        return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
 
     def require_finite(self) -> None:
-        require_finite(self.tensor[0] if self.axis else self.tensor, "ntk", self.name)
+        for label, tensor in self.labelled:
+            require_finite(tensor[0] if self.axis else tensor, "ntk", label)
 
-    def cast(self, dtype: torch.dtype) -> "Batch":
-        """Return a contiguous copy of a finite batch, which the factors may keep."""
-        copy = self.tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-        narrowed = (self.tensor.dtype, dtype) == (torch.float64, torch.float32)
-        if narrowed and (fault := nonfinite_rows(copy.movedim(self.axis, 0))):
-            raise NTKValueError(
-                f"ntk: {self.name} is too large for {dtype_name(dtype)}, where it has {fault}. "
-                "Use dtype=torch.float64."
-            )
-        return self.mapped(lambda _: copy)
+    def cast(self, dtype: torch.dtype, integers: bool = True) -> "Batch":
+        """Return a contiguous copy of a finite batch, which the factors may keep. Integers and
+        booleans are converted only if `integers`."""
+
+        def converted(tensor: Tensor) -> Tensor:
+            own = dtype if integers or tensor.is_floating_point() else tensor.dtype
+            return tensor.detach().to(own, copy=True, memory_format=torch.contiguous_format)
+
+        cast = self.mapped(converted)
+        for (label, given), copy in zip(self.labelled, cast.tensors, strict=True):
+            narrowed = (given.dtype, dtype) == (torch.float64, torch.float32)
+            if narrowed and (fault := nonfinite_rows(copy[0] if self.axis else copy)):
+                raise NTKValueError(
+                    f"ntk: {label} is too large for float32, where it has {fault}. "
+                    "Use dtype=torch.float64."
+                )
+        return cast
 
     def casts(self, wide: bool) -> Iterator[tuple["Batch", torch.dtype]]:
-        """Yield copies in each dtype that a model may want: as given, or widened, comes first."""
-        given = self.tensor.dtype
-        floats = FLOATS[::-1] if wide or given == torch.float64 else FLOATS
-        for dtype in floats if given.is_floating_point else (given, *floats):
+        """Yield copies in each dtype that a model may want. As given, or widened, comes first, and
+        integers are first left as they are, since they may be indices."""
+        given = [tensor.dtype for tensor in self.tensors]
+        floats = FLOATS[::-1] if wide or torch.float64 in given else FLOATS
+        kinds = {dtype.is_floating_point for dtype in given}
+        for dtype in floats if True in kinds else given[:1]:
+            yield self.cast(dtype, integers=False), dtype
+        for dtype in floats if False in kinds else ():
             yield self.cast(dtype), dtype
 
-    def arguments(self, requires_grad: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return the arguments of one call, on copies that the model may overwrite."""
-        tensor = self.tensor.detach().clone()
-        return (tensor.requires_grad_(requires_grad and tensor.is_floating_point()),), {}
+    def copied(self, requires_grad: bool) -> "Batch":
+        """Return a copy that the model may overwrite."""
+        return self.mapped(
+            lambda t: t.detach().clone().requires_grad_(requires_grad and t.is_floating_point())
+        )
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the positional and keyword arguments of one call."""
+        if self.call is None:
+            return self.tensors, {}
+        leaves = list(self.call.leaves)
+        for place, tensor in zip(self.call.places, self.tensors, strict=True):
+            leaves[place] = tensor
+        return trees.tree_unflatten(leaves, self.call.structure)
 
     def one_row_each(self, output: Tensor) -> tuple["Batch", Tensor]:
         """Return the batch with its axis settled, and the output as (samples, outputs)."""
-        shape = self.tensor.shape
-        rows = output[0] if output.ndim == 3 and len(output) == 1 else output
-        if rows.ndim < 2 and shape[0] == 1 and (rows.ndim == 0 or len(shape) < 3):
-            rows = rows.unsqueeze(0)  # The model called squeeze() on one sample.
-        if rows.ndim == 1:
-            rows = rows.unsqueeze(1)
-        if rows.ndim == 2 and rows.shape[1] > 0:
-            for axis in range(self.axis + 1):
-                if len(rows) == shape[axis]:
-                    return dataclasses.replace(self, axis=axis), rows
-        raise NTKValueError(
-            f"ntk: the model must give one row per sample, shaped (N,), (N, O) or (1, N, O), but "
-            f"for {self.name} of {self.describe()} it gave {tuple(output.shape)}."
-        )
+        first, shape = len(self.tensors[0]), output.shape
+        if shape[:2] == (1, len(self)) and (len(shape) == 3 or (len(shape) > 3 and self._is_siren)):
+            batch, rows = self, output[0]
+        elif shape[:1] == (first,) and (len(shape) > 1 or first != 1):
+            batch, rows = self.along_first_axis() if self.axis else self, output
+        elif shape[:1] == (len(self),) and self.axis:
+            batch, rows = self, output
+        elif first == 1 and len(shape) < 2 and (not self.axis or math.prod(shape) == 1):
+            batch, rows = self.along_first_axis(), output.reshape(1, -1)  # It called squeeze().
+        else:
+            batch, rows = self, output.new_empty(0, 0)
+        if rows.ndim != 2:
+            rows = rows.unsqueeze(1) if rows.ndim == 1 else rows.flatten(1)
+        if rows.shape[1] == 0:
+            raise NTKValueError(
+                f"ntk: the model must give one row per sample, along its output's first axis, but "
+                f"for {self.name} of {self.describe()} it gave {tuple(shape)}."
+            )
+        return batch, rows
+
+    @property
+    def _is_siren(self) -> bool:
+        return self.axis == 1 and all(tensor.ndim <= 3 for tensor in self.tensors)
+
+
+def _require_alike(tensors: Sequence[Tensor], labels: Sequence[str]) -> None:
+    first = tensors[0]
+    for tensor, label in zip(tensors, labels, strict=True):
+        if len(tensor) != len(first):
+            raise NTKValueError(
+                f"ntk: each tensor needs one row per sample, but {labels[0]} has {len(first):,} "
+                f"and {label} has {len(tensor):,}. Pass what all samples share from inside a "
+                "function: ntkit.ntk(lambda x: model(x, shared), x)."
+            )
+        if tensor.device != first.device:
+            raise NTKValueError(
+                f"ntk: {labels[0]} is on {first.device} and {label} is on {tensor.device}. Move "
+                "them to one device."
+            )

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ntkit.arrays import as_dtype, as_tensor, working_dtype
+from ntkit.arrays import as_dtype, working_dtype
 from ntkit.backend.portable import Backend
-from ntkit.errors import NTKError, NTKTypeError, NTKValueError
+from ntkit.errors import NTKError, NTKTypeError, NTKValueError, warn
 from ntkit.extract.batch import Batch
 from ntkit.extract.chain import backpropagate as chain
 from ntkit.extract.chain.recognise import recognise_chain
@@ -18,6 +18,7 @@ from ntkit.extract.chunking import Evaluate, in_chunks, too_large
 from ntkit.extract.finite import require_finite_kernel
 from ntkit.extract.graph.capture import capture, capture_output
 from ntkit.extract.graph.forward import ModelFailure, Runner, wrong_precision
+from ntkit.extract.graph.walk import depends_on
 from ntkit.extract.meter import OverBudget
 from ntkit.extract.randomness import Draws
 from ntkit.extract.sandbox import Sandbox, require_initialised, shielded
@@ -49,13 +50,16 @@ class Extractor:
         dtype: torch.dtype | None = None,
         factor_dtype: torch.dtype | None = None,
         trace: bool = True,
+        independent: bool = True,
     ) -> None:
-        """Unless `trace`, the model is not called to see whether it is a plain chain."""
+        """Unless `trace`, the model is not called to see whether it is a plain chain. Unless
+        `independent`, samples may interact, and so a batch is never split."""
         if not callable(model) or isinstance(model, type):
             what = f"the class {model.__name__} itself" if callable(model) else type(model).__name__
             raise NTKTypeError(f"ntk: model must be a module or a function, not {what}.")
         require_essentials()
         self.model, self.selection = model, Selection(model, params)
+        self.independent = independent
         require_initialised(own := self.selection.own)
         self._chain = None
         if own and trace:
@@ -88,16 +92,24 @@ class Extractor:
 
     def batch(self, x: object, name: str) -> Batch:
         """Check x. Arrays are moved to the model's device, and tensors must be there already."""
-        tensor, own = as_tensor(x, "ntk", name), self.selection.own
-        if own and not isinstance(x, Tensor) and not (first := next(iter(own.values()))).is_meta:
-            tensor = tensor.to(first.device)
-        batch = Batch.of(tensor, name)
+        own = self.selection.own
+        first = next(iter(own.values()), None)
+        batch = Batch.of(x, name, None if first is None or first.is_meta else first.device)
         for parameter_name, parameter in own.items():
             if parameter.device != batch.device:
                 raise NTKValueError(
                     f"ntk: {name} is on {batch.device} and '{parameter_name}' is on "
                     f"{parameter.device}. Move them to one device."
                 )
+        if batch.call is not None:  # A chain was recognised from a call with one tensor.
+            self._chain = self.outputs = None
+            for label, tensor in batch.labelled:
+                if depends_on(tensor, lambda leaf: self.selection.includes(leaf, True)):
+                    warn(
+                        f"ntk: {label} is taken as data, so the parameters behind it are left out "
+                        "of the kernel. To count them, pass indices and look it up inside the "
+                        "model. To say that it is data, pass its detach()."
+                    )
         return batch if self._chain is None else chain.as_rows(self._chain, batch)
 
     def jacobian(
@@ -115,6 +127,9 @@ class Extractor:
                 jacobian = evaluate(batch, _WHOLE_SHARE, False, lasting)
         except OverBudget as over:
             per_sample = over.per_sample  # Leaving this block frees what was computed so far.
+        if jacobian is None and not self.independent:
+            size = per_sample * len(batch) / _WHOLE_SHARE
+            raise too_large(size, "samples that interact, and so cannot be split,", batch.device)
         is_chain = self._chain is not None
         found = jacobian or in_chunks(evaluate, batch, per_sample, chunk, self.selection, is_chain)
         if not found.parameters:
@@ -135,7 +150,7 @@ class Extractor:
     def _try_a_few(self, batch: Batch, evaluate: Evaluate) -> None:
         """Only running a model shows what it needs, and a whole batch may be too much."""
         small = len(batch) * _USUAL_BYTES <= min(chosen_budget(), 2**30)
-        if self._chain is not None or len(batch) < 4 * _FEW or small:
+        if self._chain is not None or len(batch) < 4 * _FEW or small or not self.independent:
             return
         try:
             evaluate(batch.slice(slice(_FEW)), 0.0, True)
@@ -153,9 +168,8 @@ class Extractor:
             with ordinary_torch(batch.device):
                 how = self.factor_dtype, share, self.selection, self._values, backend
                 return self._checked(*chain.backpropagate(self._chain, batch, *how))
-        found, output = self.sandboxed(
-            lambda runner: capture(runner, batch, self.selection, share, probed), batch
-        )
+        what = batch, self.selection, share, probed, self.independent
+        found, output = self.sandboxed(lambda runner: capture(runner, *what), batch)
         if lasting:
             with ordinary_torch(batch.device):
                 found = [

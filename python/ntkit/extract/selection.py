@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from torch import Tensor, nn
 
-from ntkit.errors import NTKTypeError, NTKValueError
+from ntkit.errors import NTKTypeError, NTKValueError, warn
 from ntkit.extract.closures import modules_in
 from ntkit.jacobian.parts import Part
 from ntkit.jacobian.protocol import Held, Parameter
@@ -65,6 +65,7 @@ class Selection:
         self._offers: dict[int, _Offer] = {}  # By the id of each tensor in them.
         self._prefixes: set[str] = set()  # Those of the modules that have parameters.
         self._chosen: set[int] | None = None
+        self._warned: set[str] = set()
         self.own: dict[str, Tensor] = {}  # The parameters of a model that is a module.
         if isinstance(model, nn.Module):
             self.own, buffers = _named_tensors(model, "")
@@ -194,6 +195,12 @@ class Selection:
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise NTKValueError(f"ntk: params calls a tensor '{twice}', which names another too.")
+
+    def warn_once(self, message: str) -> None:
+        """Say what is left out of the kernel, once however often the model is evaluated."""
+        if message not in self._warned:
+            warn(message)
+            self._warned.add(message)
 
     def nothing_to_train(self) -> NTKValueError:
         if self._chosen is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ntkit.arrays import Array, like
+from ntkit.arrays import Array, Input, like
 from ntkit.extract.selection import Params
 from ntkit.kernel.disk import write_kernel
 from ntkit.kernel.partial_file import checked_path
@@ -16,8 +16,8 @@ from ntkit.progress import ProgressOption
 
 def ntk(
     model: Callable[..., Any],
-    x1: Array,
-    x2: Array | None = None,
+    x1: Input,
+    x2: Input | None = None,
     *,
     outputs: str = "matrix",
     params: Params = None,
@@ -26,15 +26,18 @@ def ntk(
     out: Array | str | os.PathLike[str] | None = None,
     backend: str = "auto",
     progress: ProgressOption = None,
+    independent: bool = True,
 ) -> Any:
-    """The empirical neural tangent kernel, K[n, m, a, b] = <∂f_a(x1[n])/∂θ, ∂f_b(x2[m])/∂θ>.
+    """Compute the empirical NTK, K[n, m, a, b] = <∂f_a(x1[n])/∂θ, ∂f_b(x2[m])/∂θ>.
 
     When only products, rows or the diagonal are needed, `Kernel` is far cheaper.
 
     Args:
-        model: A module, or any function from a batch to a tensor with one row per sample: (N,),
-            (N, O) or (1, N, O). Of a tuple, the first item counts. It is left as it was.
-        x1: N samples, as a tensor or a NumPy array of any real dtype.
+        model: A module, or any function from a batch to a tensor with one row per sample. Axes
+            after the first are flattened into O outputs, and (1, N, O) is also taken. Of a tuple or
+            a list, the first item counts. The model is only read.
+        x1: N samples, as a tensor or a NumPy array of any real dtype; a dict of them, which the
+            model gets as its one argument; or `Inputs`, for a model that takes several.
         x2: M samples. None means x1, at half the cost and with an exactly symmetric result.
         outputs: `matrix` (N·O, M·O), sample-major; `trace` (N, M), a sum over outputs;
             `diagonal` (N, M, O); or `full` (N, M, O, O).
@@ -49,9 +52,11 @@ def ntk(
         backend: `auto`, `cpu` or `cuda` (native), or `torch` (portable tiles on any device).
         progress: True or False for a bar, or a function that is told the share done. By default,
             a bar appears on a terminal after two seconds.
+        independent: False allows samples to interact, as under BatchNorm in training mode. The
+            result is then the exact kernel of this one batch, and x2 cannot be given.
 
     Returns:
-        A detached tensor on x1's device, or a NumPy array if x1 is one.
+        A detached tensor on x1's device, or a NumPy array if x1 holds no tensor.
 
     Raises:
         NTKError: Naming the cause, before anything is written to `out`.
@@ -62,7 +67,7 @@ def ntk(
     """
     path = checked_path(out) if isinstance(out, str | os.PathLike) else None
     inputs = {"x": x1} if x2 is None or x2 is x1 else {"x1": x1, "x2": x2}
-    request = Request(model, inputs, outputs, params, dtype, factor_dtype, backend)
+    request = Request(model, inputs, outputs, params, dtype, factor_dtype, backend, independent)
     if out is None:
         request.require_room()
     if path is not None:

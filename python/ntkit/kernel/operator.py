@@ -9,7 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ntkit.arrays import Array, as_tensor, dtype_name, like, nonfinite_rows, require_finite
+from ntkit.arrays import (
+    Array,
+    Input,
+    as_tensor,
+    dtype_name,
+    holds_tensors,
+    like,
+    nonfinite_rows,
+    require_finite,
+)
 from ntkit.errors import NTKTypeError, NTKValueError, require_choice
 from ntkit.extract.selection import Params
 from ntkit.jacobian.sharded import Sharded
@@ -27,7 +36,7 @@ if TYPE_CHECKING:
 
 
 class Kernel:
-    """A model's kernel on x as a square operator, in memory linear in the number of samples.
+    """Holds a model's kernel on x as a square operator, in memory linear in the samples.
 
     It is a snapshot: later changes to the model or to x do not alter it. The arguments are those
     of `ntk`, but `outputs` is `matrix` or `trace`. Results are tensors, or arrays if x is one.
@@ -47,7 +56,7 @@ class Kernel:
     def __init__(
         self,
         model: Callable[..., Any],
-        x: Array,
+        x: Input,
         *,
         outputs: str = "matrix",
         params: Params = None,
@@ -55,17 +64,21 @@ class Kernel:
         factor_dtype: torch.dtype | None = None,
         backend: str = "auto",
         group: Any = None,
+        independent: bool = True,
     ) -> None:
         ranks = ranks_of(group)
         with ranks.together():
             require_choice("Kernel", "outputs", outputs, ("matrix", "trace"))
-            request = Request(model, {"x": x}, outputs, params, dtype, factor_dtype, backend)
+            if ranks.size > 1 and not independent:
+                raise NTKValueError("Kernel: samples that interact cannot be spread over a group.")
+            how = outputs, params, dtype, factor_dtype, backend, independent
+            request = Request(model, {"x": x}, *how)
             gram = request.gram(lasting=True)
             recipe = Recipe(request.extractor, request.batches[0])
         if ranks.size > 1:
             settings, tensors = (outputs, dtype_name(gram.dtype)), dict(recipe.extractor.tensors())
             gram = gram.between(Sharded.of(gram.left, ranks, settings, tensors))
-        self._state = State(gram, recipe, isinstance(x, Tensor))
+        self._state = State(gram, recipe, holds_tensors(x))
 
     def __getstate__(self) -> dict[str, Any]:
         return self._state.to_plain()

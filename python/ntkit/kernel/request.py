@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ntkit.backend.choice import choose_backend
-from ntkit.errors import NTKValueError, require_choice
+from ntkit.errors import NTKError, NTKTypeError, NTKValueError, require_choice
 from ntkit.extract.extractor import Extractor
 from ntkit.extract.selection import Params
 from ntkit.kernel.destination import require_room
@@ -30,11 +31,26 @@ class Request:
         dtype: torch.dtype | None = None,
         factor_dtype: torch.dtype | None = None,
         backend: str = "auto",
+        independent: bool = True,
     ) -> None:
         require_choice("ntk", "outputs", outputs, REDUCTIONS)
-        self._reduction, self.extractor = outputs, Extractor(model, params, dtype, factor_dtype)
-        self.batches = [self.extractor.batch(x, name) for name, x in inputs.items()]
+        if not isinstance(independent, bool | np.bool_):
+            raise NTKTypeError(f"ntk: independent must be True or False, not {independent!r}.")
+        if len(inputs) > 1 and not independent:
+            raise NTKValueError(
+                "ntk: independent=False gives the kernel of one batch, and so takes no x2. Join "
+                "the two by torch.cat, and take a block of the result."
+            )
+        self._reduction, self._inputs = outputs, inputs
+        self.extractor = Extractor(model, params, dtype, factor_dtype, independent=independent)
+        try:
+            self.batches = [self.extractor.batch(x, name) for name, x in inputs.items()]
+        except (NTKTypeError, NTKValueError) as error:
+            raise self._explained(error) from error.__cause__
         first, last = self.batches[0], self.batches[-1]
+        shapes = [[tensor.shape[1:] for tensor in batch.tensors] for batch in (first, last)]
+        if first.axis != last.axis and shapes[0] == shapes[1]:  # One of them has a single sample.
+            self.batches = [batch.along_first_axis() for batch in self.batches]
         if first.device != last.device:
             raise NTKValueError(
                 f"ntk: {first.name} is on {first.device} and {last.name} is on {last.device}. Move "
@@ -50,9 +66,25 @@ class Request:
 
     def gram(self, lasting: bool = False, chunk: int | None = None) -> Gram:
         """Evaluate the model. The arguments are those of `Extractor.jacobian`."""
-        sides = [self.extractor.jacobian(x, self._backend, lasting, chunk) for x in self.batches]
+        try:
+            sides = [
+                self.extractor.jacobian(x, self._backend, lasting, chunk) for x in self.batches
+            ]
+        except (NTKTypeError, NTKValueError) as error:
+            raise self._explained(error) from error.__cause__
         assert self.extractor.dtype is not None
         return Gram(sides[0], sides[-1], self._reduction, self.extractor.dtype, self._backend)
+
+    def _explained(self, error: NTKError) -> NTKError:
+        """Add the likely cause, if a list of arrays was meant as several inputs and not as rows."""
+        for name, x in self._inputs.items():
+            if isinstance(x, list | tuple) and any(getattr(item, "ndim", 0) for item in x):
+                told = str(error).partition(": setting an array element")[0].rstrip(".")
+                return type(error)(
+                    f"{told}. A {type(x).__name__} is taken as one row for each item. To give the "
+                    f"model several inputs, pass ntkit.Inputs(*{name})."
+                )
+        return error
 
 
 def gram_of_output(model: nn.Module, output: Tensor) -> Gram:

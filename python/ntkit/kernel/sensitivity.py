@@ -59,8 +59,10 @@ class Recipe:
         def within_range(x: Tensor) -> Tensor:
             """Keep each coordinate within the range that it has, outside which a feature grid has
             no cell; unless so many lie at its ends that too little would move."""
+            if len(self.batch.tensors) > 1 and not x.is_floating_point():
+                return x  # Integers beside other inputs are indices or masks.
             moved = nudged(x)
-            x, axis = x.to(moved.dtype), self.batch.axis
+            x, axis = x.to(moved.dtype), min(self.batch.axis, x.ndim - 1)
             inside = moved.clamp(x.amin(axis, keepdim=True), x.amax(axis, keepdim=True))
             return torch.where(2 * (inside != x).sum() >= (moved != x).sum(), inside, moved)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ntkit.arrays import nearly_equal
+from ntkit.arrays import Inputs, nearly_equal
 from ntkit.backend.choice import choose_backend
 from ntkit.errors import NTKValueError
 from ntkit.extract.chunking import changed
@@ -45,7 +45,7 @@ class State(NamedTuple):
         first, extractor = jacobian.block(jacobian.ranges[0]), self.recipe.extractor
         source = {
             "model": extractor.model,
-            "x": self.recipe.batch.tensor,
+            "x": self.recipe.batch.arguments(),
             "params": extractor.selection.chosen,
             "names": list(jacobian.coverage),
             "chunk": first.samples,
@@ -69,9 +69,9 @@ class State(NamedTuple):
 
         source = plain["source"]
         model, output = source["model"], source["output"]
-        request = Request(
-            model, {"x": source["x"]}, outputs, source["params"], dtype, output.dtype, backend
-        )
+        args, kwargs = source["x"]
+        x = {"x": Inputs(*args, **kwargs)}
+        request = Request(model, x, outputs, source["params"], dtype, output.dtype, backend)
         gram = request.gram(lasting=True, chunk=source["chunk"])
         if not nearly_equal(gram.left.output, output, output):
             raise changed("the model")

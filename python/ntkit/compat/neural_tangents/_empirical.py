@@ -40,7 +40,7 @@ def _evaluate(
     model = Bound(functools.partial(f, **options), params, per_sample=False, inputs=[x1, x2])
     inputs = {"x1": x1} if second_input(x1, x2) is None else {"x1": x1, "x2": x2}
     request = Request(model, inputs, params=model.named)
-    return request.gram(lasting=True), model.output_shape(request.batches[0].tensor)
+    return request.gram(lasting=True), model.output_shape(request.batches[0].tensors[0])
 
 
 def empirical_ntk_fn(
@@ -111,7 +111,7 @@ def empirical_nngp_fn(f: Function, trace_axes: Axes = (-1,), diagonal_axes: Axes
         def output(given: Any, name: str) -> Tensor:
             batch = extractor.batch(given, name)
             rows = extractor.sandboxed(lambda runner: runner.first(batch)[0].output.detach(), batch)
-            return rows.reshape(len(rows), *model.output_shape(batch.tensor))
+            return rows.reshape(len(rows), *model.output_shape(batch.tensors[0]))
 
         one = output(x1, "x1")
         other = one if x2 is None else output(x2, "x2")

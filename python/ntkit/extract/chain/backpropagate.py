@@ -16,7 +16,7 @@ from ntkit.jacobian.parts import Dense, Outer
 
 def as_rows(layers: Sequence[Layer], batch: Batch) -> Batch:
     """Return the batch as (samples, features), or raise if the chain cannot take it."""
-    x, wanted = batch.tensor, layers[0].fan_in
+    x, wanted = batch.tensors[0], layers[0].fan_in
     if (x.ndim, batch.axis) == (3, 1):
         x = x[0]
     elif x.ndim == 1 and wanted == 1:
@@ -27,7 +27,7 @@ def as_rows(layers: Sequence[Layer], batch: Batch) -> Batch:
             f"ntk: {batch.name} has {has}, and the model takes {plural(wanted, 'feature')}: "
             f"shape (N, {wanted})."
         )
-    return batch if x is batch.tensor else Batch.of(x, batch.name)
+    return batch if x is batch.tensors[0] else Batch.of(x, batch.name)
 
 
 def backpropagate(
@@ -44,7 +44,7 @@ def backpropagate(
     held = sum(2 * layer.fan_in + layers[-1].fan_out * layer.fan_out for layer in layers)
     Meter(len(batch), dtype, batch.device, share).reserve(held)
     batch.require_finite()
-    x, selected = batch.cast(dtype).tensor, set()
+    x, selected = batch.cast(dtype).tensors[0], set()
 
     def numbers(parameter: Tensor) -> Tensor:
         own, trainable = values.get(id(parameter)) or (parameter, parameter.requires_grad)

@@ -66,7 +66,7 @@ def _signature(model: nn.Module, layers: list[Layer]) -> list[tuple[object, ...]
 
 
 def is_placeholder(x: Tensor) -> bool:
-    """Whether a module is being traced, and has not been given data."""
+    """Return whether a module is being traced, and has not been given data."""
     return "ntkit_placeholder" in vars(x)
 
 
@@ -131,17 +131,22 @@ class _Trace(TorchFunctionMode):
         placeholder, layers = self.placeholders[id(args[0])]
         layers = rule(layers, *args[1:], **options)
         if not in_place:
+            if rule is _squeeze:
+                self._retire(placeholder)
             made = self.placeholder(layers)
             self.wrapped.update([id(made)] if id(placeholder) in self.wrapped else [])
             return made
         self.placeholders[id(placeholder)] = placeholder, layers
         return placeholder
 
-    def _wrap(self, placeholder: Tensor, wraps: bool) -> Tensor:
-        """A function of one sample makes a batch of it first, and undoes that last."""
-        # The two would share their memory, so the old one may not be used again.
+    def _retire(self, placeholder: Tensor) -> _Layers:
+        """End the use of a tensor that now has a view, since a write to one would change both."""
         self.retired.append(placeholder)
-        _, layers = self.placeholders.pop(id(placeholder))
+        return self.placeholders.pop(id(placeholder))[1]
+
+    def _wrap(self, placeholder: Tensor, wraps: bool) -> Tensor:
+        """Add the leading axis that a function of one sample adds first, or take it off again."""
+        layers = self._retire(placeholder)
         _expect((id(placeholder) in self.wrapped) != wraps and (not wraps or not layers))
         made = self.placeholder(layers)
         self.wrapped.update([id(made)] if wraps else [])
@@ -156,7 +161,7 @@ def _trace(model: nn.Module) -> list[Layer] | None:
             output = model(x)
     except Exception:  # A real error comes again, with its cause, when the model meets real data.
         return None
-    if isinstance(output, tuple) and output:
+    if isinstance(output, tuple) and output and all(o is x or o is None for o in output[1:]):
         output = output[0]
     if trace.refused or id(output) not in trace.placeholders or id(output) in trace.wrapped:
         return None
@@ -245,7 +250,7 @@ def _dropout(layers: _Layers, p: float = 0.5, training: bool = True) -> _Layers:
 
 
 def _spellings(name: str) -> dict[object, bool]:
-    """Each way to call the operation, and whether it works in place."""
+    """Return each way to call the operation, and whether it works in place."""
     forms = {name: False, f"__{name}__": False, f"{name}_": True, f"__i{name}__": True}
     if name in ("add", "mul"):
         forms[f"__r{name}__"] = False

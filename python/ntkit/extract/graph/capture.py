@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ntkit.arrays import working_dtype
-from ntkit.errors import warn
+from ntkit.errors import NTKValueError
 from ntkit.extract.batch import Batch
 from ntkit.extract.graph.backward import output_backprops
 from ntkit.extract.graph.derived import Carrier
@@ -25,11 +25,17 @@ _HELD_PER_VALUE = 3
 
 
 def capture(
-    runner: Runner, batch: Batch, selection: Selection, share: float, probed: bool
+    runner: Runner,
+    batch: Batch,
+    selection: Selection,
+    share: float,
+    probed: bool,
+    independent: bool,
 ) -> tuple[list[Found], Tensor]:
     """Return each selected parameter's parts, and the output, (samples, outputs).
 
     `share` is of the memory budget. A model already `probed` on this batch is not probed again.
+    Unless `independent`, samples may interact.
     """
     if isinstance(model := runner.sandbox.model, nn.Module) and runner.dtype is not None:
         widths = [m.out_features for m in model.modules() if isinstance(m, nn.Linear)]
@@ -37,10 +43,19 @@ def capture(
 
     run, batch, dtype = runner.first(batch)
     require_precision(run.graph, dtype)
+    if run.graph.counts_lookups and independent:
+        raise NTKValueError(
+            "ntk: samples interact in an embedding with scale_grad_by_freq=True, which divides "
+            "each gradient by a count over the batch. Set its scale_grad_by_freq to False, or pass "
+            "independent=False for the kernel of this one batch."
+        )
+    linear = not run.graph.has_user_code
     reached, left_out = run.graph.reached, run.graph.left_out
     output, meter = run.output.detach().to(dtype, copy=True), _meter(run, dtype, share)
     ownership = find_layouts(run)
-    probe = Probe(run, batch, ownership.layouts) if len(output) and reached and not probed else None
+    probe = None
+    if len(output) and reached and not probed:
+        probe = Probe(run, batch, ownership.layouts, independent)
     found, rest = _from_sites(run, ownership, meter)
     attached = run.output if rest else None
     del run  # One graph at a time, if that can be.
@@ -48,10 +63,11 @@ def capture(
     if probe is not None:
         second = probe.check(runner)
         if left_out and selection.chosen is None:
-            _warn_left_out(left_out, runner.read(second, second).graph.left_out)
+            _warn_left_out(left_out, runner.read(second, second).graph.left_out, selection)
         del second
     if attached is not None:
-        found |= explicit_gradients(attached, rest, lambda at: runner.rows(batch.slice(at)), meter)
+        rerun = (lambda samples: runner.rows(batch.slice(samples))) if independent else None
+        found |= explicit_gradients(attached, rest, rerun, meter, linear)
 
     # Where no stand-in can go, as into a custom Function, the parameter itself is a second leaf.
     by_parameter: dict[int, Found] = {}
@@ -68,13 +84,13 @@ def capture(
 def capture_output(output: Tensor, selection: Selection) -> tuple[list[Found], Tensor]:
     """Do the same for an output that has been computed already, and cannot be computed again."""
     run = Run.of(output, output, lambda leaf: selection.includes(leaf, True))
-    run.graph.row_wise = False  # Nobody watched for hooks.
+    run.graph.has_user_code = True  # Nobody watched for hooks.
     dtype = working_dtype(run.graph.reached.values()) or torch.float32
     require_precision(run.graph, dtype)
     meter = _meter(run, dtype, share=1.0)
     found, rest = _from_sites(run, find_layouts(run), meter)
     if rest:
-        found |= explicit_gradients(run.output, rest, None, meter)
+        found |= explicit_gradients(run.output, rest, None, meter, linear=False)
     return [found[key] for key in run.graph.reached], run.output.detach().to(dtype, copy=True)
 
 
@@ -110,17 +126,21 @@ def _from_sites(
     del backprops
     found = carrier.finish(graph.derived, covered)
 
-    if not graph.row_wise or graph.derived or any(dtype.is_complex for dtype in graph.dtypes):
-        for key in (reference or Reference.of(run.output, covered)).disagrees(found):
+    is_complex = any(dtype.is_complex for dtype in graph.dtypes)
+    if not graph.row_wise or graph.has_user_code or graph.derived or is_complex:
+        reference = reference or Reference.of(run.output, covered)
+        if graph.has_user_code:
+            reference = reference.tested_for_linearity(run.output, covered)
+        for key in reference.disagrees(found):
             del found[key]
     return found, {key: leaf for key, leaf in graph.reached.items() if key not in found}
 
 
-def _warn_left_out(first: list[Tensor], second: list[Tensor]) -> None:
-    """A tensor that the model makes afresh on each call is a copy of the input, and is no loss."""
+def _warn_left_out(first: list[Tensor], second: list[Tensor], selection: Selection) -> None:
+    """Warn of plain tensors that both runs used. One that is new each time is the input's copy."""
     lasting = set(map(id, second))
     if shapes := ", ".join(str(tuple(leaf.shape)) for leaf in first if id(leaf) in lasting):
-        warn(
+        selection.warn_once(
             "ntk: the output depends on tensors that require grad but are not nn.Parameter (shapes "
             f"{shapes}), so they are left out of the kernel. To count them, list them in params=."
         )

@@ -1,8 +1,7 @@
 """Exact gradients for parameters that have no site, by autograd alone.
 
 There are three ways, each slower and more general than the last. The first two are kept only if
-they pass the check against `Reference`.
-The last is the definition of the Jacobian.
+they pass the check against `Reference`. The last is the definition of the Jacobian.
 """
 
 import warnings
@@ -27,17 +26,21 @@ Rerun = Callable[[slice], Tensor]  # The model's output on a range of the sample
 
 
 def explicit_gradients(
-    output: Tensor, leaves: dict[int, Tensor], rerun: Rerun | None, meter: Meter
+    output: Tensor, leaves: dict[int, Tensor], rerun: Rerun | None, meter: Meter, linear: bool
 ) -> dict[int, Found]:
+    """Return each leaf's gradients. The backward pass may be known to be `linear`."""
     samples, outputs = output.shape
-    reference, found = Reference.of(output, leaves), {}
+    found: dict[int, Found] = {}
+    reference = Reference.of(output, leaves)
+    if not linear:
+        reference = reference.tested_for_linearity(output, leaves)
 
     def by(way: Callable[[list[Tensor]], list[Part]], keys: list[int]) -> dict[int, Found]:
         parts = zip(keys, way([leaves[key] for key in keys]), strict=True)
         return {key: Found(leaves[key], (part,), explicit=True) for key, part in parts}
 
     def attempt(keys: Iterable[int], way: Callable[[list[Tensor]], list[Part]]) -> None:
-        if not (keys := [key for key in keys if key not in found]):
+        if not (keys := [key for key in keys if key not in {*found, *reference.nonlinear}]):
             return
         try:
             gradients = by(way, keys)

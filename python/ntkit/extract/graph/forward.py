@@ -10,10 +10,11 @@ from torch import Tensor
 from ntkit.arrays import dtype_name, working_dtype
 from ntkit.errors import NTKError, NTKMemoryError, NTKTypeError, NTKValueError, plural
 from ntkit.extract.batch import Batch
-from ntkit.extract.graph.walk import Graph, read_graph
+from ntkit.extract.graph.walk import Graph, depends_on, read_graph
 from ntkit.extract.sandbox import Sandbox
 from ntkit.extract.selection import Selection
 from ntkit.memory import ran_out_of_memory
+from ntkit.torch_internals import trees
 
 
 class Run(NamedTuple):
@@ -86,7 +87,7 @@ class Runner:
         return None
 
     def _run(self, batch: Batch) -> tuple[Run, Batch]:
-        output = self.output(batch)
+        output, *others = self._call(batch)
         if output.device != batch.device:
             raise NTKValueError(
                 f"ntk: {batch.name} is on {batch.device} and the model's output is on "
@@ -94,7 +95,13 @@ class Runner:
             )
         settled, rows = batch.one_row_each(output)
         run = self.read(output, rows)
-        run.graph.row_wise &= not self.sandbox.stand_ins.hooked
+        run.graph.has_user_code |= self.sandbox.stand_ins.hooked
+        if any(depends_on(other, run.selected) for other in others):
+            self._selection.warn_once(
+                "ntk: the model returned several tensors that depend on its parameters, and only "
+                "the first counts. To count all, join them: lambda x: torch.column_stack(model(x))"
+                ". To count one, choose it: lambda x: model(x)[0]."
+            )
         return run, settled
 
     def read(self, output: Tensor, rows: Tensor) -> Run:
@@ -106,29 +113,38 @@ class Runner:
         return batch.one_row_each(self.output(batch))[1]
 
     def output(self, batch: Batch) -> Tensor:
+        return self._call(batch)[0]
+
+    def _call(self, batch: Batch) -> list[Tensor]:
+        """Return the model's output, and then any other tensors that came with it."""
         if self.rewinds:
             self.sandbox.rewind()
         try:
-            output = self.sandbox.call(*batch.arguments(self._requires_grad), batch.device)
+            output = self.sandbox.call(*batch.copied(self._requires_grad).arguments(), batch.device)
         except NTKError:
             raise
         except Exception as error:
             if ran_out_of_memory(error):
                 raise _out_of_memory("the model", error) from error
             raise ModelFailure(_described(error, batch), self.sandbox.stand_ins.steps) from error
+        others, path = [], "model(x)"
         if isinstance(output, tuple | list) and output:
-            output = output[0]
+            others = [leaf for leaf in trees.tree_leaves([*output[1:]]) if isinstance(leaf, Tensor)]
+            output, path = output[0], "model(x)[0]"
         if isinstance(output, Mapping) and output:
             key = max(output, key=lambda k: getattr(output[k], "grad_fn", None) is not None)
             raise NTKTypeError(
                 f"ntk: the model returned a dict with keys {list(output)}. Choose one: "
-                f"ntkit.ntk(lambda x: model(x)[{key!r}], x)."
+                f"ntkit.ntk(lambda x: {path}[{key!r}], x)."
             )
         if not isinstance(output, Tensor):
-            raise NTKTypeError(f"ntk: the model returned {type(output).__name__}, not a tensor.")
+            fields = [k for k, v in getattr(output, "__dict__", {}).items() if torch.is_tensor(v)]
+            remedy = f" Choose one: ntkit.ntk(lambda x: {path}.{fields[0]}, x)." if fields else ""
+            kind = type(output).__name__
+            raise NTKTypeError(f"ntk: the model returned {kind}, not a tensor.{remedy}")
         if output.is_complex():
             raise NTKTypeError("ntk: the model's output is complex. Return its .real, say.")
-        return output
+        return [output, *others]
 
 
 def _described(error: Exception, batch: Batch) -> NTKError:
@@ -143,6 +159,11 @@ def _described(error: Exception, batch: Batch) -> NTKError:
         return NTKValueError(
             f"ntk: a layer that takes {plural(int(shapes[2]), 'feature')} was given "
             f"{shapes[1]}, and {batch.name} has {batch.describe()}. Check its feature count."
+        )
+    if isinstance(error, TypeError) and re.search(r"missing \d+ required|positional arg", text):
+        return NTKTypeError(
+            f"ntk: the model takes other arguments than {batch.name} gives it ({text}). Pass "
+            "several as ntkit.Inputs(first, second, ...)."
         )
     of_dtypes = re.search(r"dtype|scalar type|\b(Float|Double|Half|long)\b|Input type", text)
     return (NTKTypeError if of_dtypes else NTKValueError)(

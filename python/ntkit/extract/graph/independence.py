@@ -31,11 +31,17 @@ class Probe:
     domain. Kept rows lie near the centre, so the batch's range changes as well as its moments.
     """
 
-    def __init__(self, run: Run, batch: Batch, layouts: Sequence[Layout | None]) -> None:
-        self._batch, rows = batch, batch.points()
-        self._kept, farthest = _central_rows(rows)
-        source = torch.where(self._kept, torch.arange(len(rows), device=rows.device), farthest)
-        self._changed = batch.take(source)
+    def __init__(
+        self, run: Run, batch: Batch, layouts: Sequence[Layout | None], independent: bool
+    ) -> None:
+        """Unless `independent`, every row is kept, and so only randomness is found."""
+        self._batch = self._changed = batch
+        if independent:
+            self._kept, farthest = _central_rows(batch.points())
+            source = torch.arange(len(batch), device=batch.device).where(self._kept, farthest)
+            self._changed = batch.take(source)
+        else:
+            self._kept = torch.ones(len(batch), dtype=torch.bool, device=batch.device)
         self._shapes, self._in_order = [site.shape for site in run.graph.sites], _in_order(layouts)
         # A weight or a gain that starts at zero hides what is before it from the output alone.
         leaves = list(run.graph.reached.values())
@@ -67,7 +73,8 @@ class Probe:
             )
         raise NTKValueError(
             f"ntk: samples interact{where}, so the kernel would depend on the batch. "
-            f"{remedy or 'Replace statistics of the batch by constants.'}"
+            f"{remedy or 'Replace statistics of the batch by constants.'} Or pass "
+            "independent=False to ntk or Kernel, for the kernel of this one batch."
         )
 
     def _agrees(self, runner: Runner, output: Tensor) -> bool:

@@ -55,7 +55,7 @@ def find_layouts(run: Run) -> Ownership:
     samples, sites = len(run.output), run.graph.sites
     if samples == 0:
         return Ownership([None if site.rows else Layout(1, 0, 1) for site in sites])
-    if run.graph.row_wise or samples == 1 or not sites:
+    if (run.graph.row_wise and not run.graph.has_user_code) or samples == 1 or not sites:
         return Ownership([Layout(1, samples, site.rows // samples) for site in sites])
 
     cotangent, leaves = random_cotangent(run.output), run.graph.reached
@@ -92,7 +92,7 @@ def settle(run: Run, found: Ownership) -> tuple[Run, Ownership]:
             return run, found
         derived |= unsound
         graph = read_graph(run.output, len(run.output), run.selected, derived)
-        graph.row_wise = False
+        graph.row_wise, graph.has_user_code = False, run.graph.has_user_code
         run = run._replace(graph=graph)
         found = find_layouts(run)
 

@@ -17,12 +17,28 @@ from ntkit.jacobian.parts import Bilinear, summed
 class Reference(NamedTuple):
     v: Tensor  # Random, over all samples and outputs.
     expected: dict[int, Tensor]  # Jᵀv, by the leaf's id.
+    nonlinear: frozenset[int] = frozenset()  # Leaves whose gradient is not linear in v.
 
     @staticmethod
     def of(output: Tensor, leaves: dict[int, Tensor]) -> "Reference":
         v, tensors = random_cotangent(output), list(leaves.values())
         pulled = flat_gradients(tensors, differentiate(output, tensors, v))
         return Reference(v, dict(zip(leaves, pulled, strict=True)))
+
+    def tested_for_linearity(self, output: Tensor, leaves: dict[int, Tensor]) -> "Reference":
+        """Find the leaves for which only a backward pass for each row gives the rows' gradients.
+
+        A hook that clips can leave one sum over the rows alone and still change single rows. It
+        cannot also leave alone that sum's huge and tiny multiples, of the other sign.
+        """
+        tensors, unequal = list(leaves.values()), []
+        for scale in (-(2.0**30), -(2.0**-30)):
+            pulled = flat_gradients(tensors, differentiate(output, tensors, self.v * scale))
+            for key, gradient in zip(leaves, pulled, strict=True):
+                expected, eps = self.expected[key], torch.finfo(gradient.dtype).eps
+                close = (gradient / scale - expected).norm() <= math.sqrt(eps) * expected.norm()
+                unequal.append(~close & expected.isfinite().all())
+        return self._replace(nonlinear=frozenset(compress([*leaves] * 2, on_host(unequal))))
 
     def disagrees(self, found: dict[int, Found]) -> set[int]:
         """Return the leaves whose parts give another Jᵀv.
@@ -43,4 +59,4 @@ class Reference(NamedTuple):
             error = (summed([result() for result in results])[0] - self.expected[key]).norm()
             close = error <= math.sqrt(limits.eps) * size + math.sqrt(limits.tiny / limits.eps)
             wrong.append(~close & self.expected[key].isfinite().all())
-        return set(compress(found, on_host(wrong)))
+        return set(compress(found, on_host(wrong))) | (self.nonlinear & found.keys())

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from ntkit.errors import NTKValueError
 from ntkit.extract.graph.sites import ELEMENTWISE, LAYER_NORMS, PRODUCTS, Site, read_site
@@ -39,6 +40,9 @@ class Graph:
     dtypes: set[torch.dtype] = field(default_factory=set)  # Of all that the parameters affect.
     # The graph's shape alone proves that row n of every site belongs to sample n.
     row_wise: bool = True
+    # A hook or a custom Function takes part in the backward pass, which may then not be linear.
+    has_user_code: bool = False
+    counts_lookups: bool = False  # A table's gradient is divided by how often each index occurs.
 
 
 def read_graph(
@@ -63,7 +67,7 @@ def read_graph(
             if selected(leaf):
                 origin = Shared(tuple(leaf.shape), leaf.dtype, {id(leaf): leaf})
                 views[node, 0] = View(origin, origin.shape)
-                graph.row_wise &= not gradient_hooks(leaf)
+                graph.has_user_code |= bool(gradient_hooks(leaf))
                 if not readable:
                     graph.reached[id(leaf)] = graph.uncovered[id(leaf)] = leaf
             else:
@@ -78,6 +82,9 @@ def read_graph(
         from_data = [i for i, edge in enumerate(operands) if edge[0] in affected]
         if not (readable and (shared or from_data)):
             continue
+        graph.has_user_code |= isinstance(node, BackwardCFunction)
+        if kind in ("Embedding", "EmbeddingBag"):
+            graph.counts_lookups |= saved(node, "scale_grad_by_freq")
 
         results = results_of(node)
         shape, dtype = tuple(results[0].shape), results[0].dtype
@@ -120,6 +127,14 @@ def read_graph(
         graph.reached |= last.origin.leaves
         graph.uncovered |= last.origin.leaves
     return graph
+
+
+def depends_on(tensor: Tensor, selected: Callable[[Tensor], bool]) -> bool:
+    """Return whether any selected leaf lies behind the tensor."""
+    if tensor.grad_fn is None:
+        return tensor.requires_grad and selected(tensor)
+    nodes = (node for node, _ in _operands_first(tensor.grad_fn))
+    return any(kind_of(n.__class__) == "AccumulateGrad" and selected(n.variable) for n in nodes)
 
 
 def _needs_no_data(
