@@ -11,8 +11,9 @@ from torch.nn.utils import parametrizations
 
 import ntkit
 import rivals
-from harness import Row, require_agreement
+from harness import judged, require_agreement
 from ntkit.bench.meters import median_seconds
+from ntkit.bench.report import Row
 from ntkit.compat.torch_func import empirical_ntk_jacobian_contraction
 
 Values = dict[str, Tensor]
@@ -34,11 +35,7 @@ def contraction(function: Callable[[Values, Tensor], Tensor], values: Values, x:
     return sum(j.reshape(len(x), -1) @ j.reshape(len(x), -1).T for j in gradients.values())
 
 
-def detached(net: nn.Module) -> Values:
-    return {name: parameter.detach() for name, parameter in net.named_parameters()}
-
-
-def traits(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def traits(dtype: torch.dtype) -> Iterator[Row]:
     plain = rivals.models(rivals.network(dtype))["hand-written"]
     scalar, normalised, weight_norm = (copy.deepcopy(plain) for _ in range(3))
     scalar[1] = LearntFrequency(scalar[1].linear)
@@ -53,15 +50,15 @@ def traits(dtype: torch.dtype, label: str) -> Iterator[Row]:
             lambda net, values, point: functional_call(net, values, point[None])[0, 0], net
         )
         require_agreement(
-            ntkit.ntk(net, x)[:64, :64], contraction(single, detached(net), x[:64]), name
+            ntkit.ntk(net, x)[:64, :64], contraction(single, rivals.detached(net), x[:64]), name
         )
     calls = {name: partial(ntkit.ntk, net, x) for name, net in {**models, "plain": plain}.items()}
     seconds = median_seconds(calls, rounds=9)
     ratios = {name: seconds[name] / seconds["plain"] for name in models}
-    yield Row("N = 4096: time over the plain network's", label, 3, ratios, seconds, at_most=True)
+    yield from judged("N = 4096: time over the plain network's", dtype, 3, ratios, seconds, True)
 
 
-def pinn(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def pinn(dtype: torch.dtype) -> Iterator[Row]:
     net, x = ntkit.MLP([2, 128, 128, 128, 1], "sin", dtype=dtype), rivals.points(1024, dtype)
 
     def laplacian(x: Tensor) -> Tensor:
@@ -84,16 +81,18 @@ def pinn(dtype: torch.dtype, label: str) -> Iterator[Row]:
         "reverse twice": lambda values, point: jacrev(grad(u, 1), 1)(values, point).trace(),
         "forward twice": forward_twice,
     }
-    calls = {name: partial(contraction, route, detached(net), x) for name, route in routes.items()}
+    calls = {
+        name: partial(contraction, route, rivals.detached(net), x) for name, route in routes.items()
+    }
     calls["ntkit"] = partial(ntkit.ntk, laplacian, x)
     for name in routes:
         require_agreement(calls["ntkit"](), calls[name](), "K_rr")
     seconds = median_seconds(calls, rounds=5)
     ratios = {"K_rr": min(seconds[name] for name in routes) / seconds["ntkit"]}
-    yield Row("N = 1024: against the best torch.func", label, 5, ratios, seconds)
+    yield from judged("N = 1024: against the best torch.func", dtype, 5, ratios, seconds)
 
 
-def tutorial(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def tutorial(dtype: torch.dtype) -> Iterator[Row]:
     net, x = rivals.models(rivals.network(dtype))["hand-written"], rivals.points(1024, dtype)
 
     def single(values: Values, point: Tensor) -> Tensor:
@@ -111,19 +110,15 @@ def tutorial(dtype: torch.dtype, label: str) -> Iterator[Row]:
 
     ratios, raw = {}, {}
     for name, other in {"x2 = x1": x, "another x2": -x}.items():
-        arguments = single, detached(net), x, other
+        arguments = single, rivals.detached(net), x, other
         ours, rival = (
             partial(f, *arguments) for f in (empirical_ntk_jacobian_contraction, as_taught)
         )
         require_agreement(ours(), rival(), "the tutorial's call")
-        rounds = [
-            median_seconds({"rival": rival}, 1) | median_seconds({"ours": ours}, 1, 9)
-            for _ in range(3)
-        ]
-        seconds = {key: sorted(one[key] for one in rounds)[1] for key in rounds[0]}
+        seconds = median_seconds({"rival": rival, "ours": ours}, rounds=3, repeats={"ours": 9})
         ratios[name] = seconds["rival"] / seconds["ours"]
         raw |= {f"{name}: {key}": value for key, value in seconds.items()}
-    yield Row("N = 1024: against the tutorial's call", label, 100, ratios, raw)
+    yield from judged("N = 1024: against the tutorial's call", dtype, 100, ratios, raw)
 
 
 PARTS = (traits, pinn, tutorial)

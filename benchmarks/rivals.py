@@ -39,12 +39,15 @@ def models(net: ntkit.MLP) -> dict[str, Callable[[Tensor], Tensor]]:
     return {"MLP": net, "hand-written": by_hand, "function": lambda x: by_hand(x)}
 
 
+def detached(net: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter.detach() for name, parameter in net.named_parameters()}
+
+
 def jacobian_contraction(net: ntkit.MLP, x: Tensor) -> Tensor:
     """Per-sample Jacobians from torch.func, formed once and contracted with themselves."""
-    parameters = {name: p.detach() for name, p in net.named_parameters()}
 
     def one_sample(values: dict[str, Tensor], point: Tensor) -> Tensor:
         return torch.func.functional_call(net, values, (point[None],))[0]
 
-    jacobians = torch.func.vmap(torch.func.jacrev(one_sample), (None, 0))(parameters, x)
+    jacobians = torch.func.vmap(torch.func.jacrev(one_sample), (None, 0))(detached(net), x)
     return sum(j.flatten(1) @ j.flatten(1).T for j in jacobians.values())

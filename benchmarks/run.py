@@ -1,23 +1,23 @@
 """Times the whole `ntkit.ntk` call beside its rivals. docs/performance.md has the method."""
 
 import argparse
-import json
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import drop_in
 import ntkit
 import rivals
 import spectra
-from harness import GEMM_SIZE, Row, peak_bytes, require_agreement
-from ntkit.bench.meters import Gemms, machine, median_seconds
+from harness import GEMM_SIZE, in_a_new_process, judged, require_agreement
+from ntkit.bench.meters import Gemms, machine, median_seconds, with_peak
 from ntkit.bench.plain import formula
+from ntkit.bench.report import Report, Row, table
 from ntkit.bench.shapes import MAIN, Shape
+from ntkit.io.results import prepare_folder
 
 
 def race(
@@ -36,11 +36,12 @@ def speedups(names: list[str], seconds: dict[str, float]) -> dict[str, float]:
     return {name: seconds["rival"] / seconds[name] for name in names}
 
 
-def large(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def large(dtype: torch.dtype) -> Iterator[Row]:
     n = 8192
     names, calls = race(n, dtype, formula)
     seconds = median_seconds(calls, rounds=3)
-    yield Row("N = 8192: against the plain formula", label, 3.5, speedups(names, seconds), seconds)
+    ratios = speedups(names, seconds)
+    yield from judged("N = 8192: against the plain formula", dtype, 3.5, ratios, seconds)
 
     # A race of its own, with more rounds: this ratio must be read to a few per cent.
     del calls["rival"]
@@ -52,31 +53,36 @@ def large(dtype: torch.dtype, label: str) -> Iterator[Row]:
     seconds = median_seconds(calls | gemms.calls, rounds=15)
     useful = Shape(MAIN, n).operations
     shares = {name: useful / seconds[name] / gemms.rate(seconds) for name in names}
-    yield Row("N = 8192: share of the best GEMM rate", label, 0.85, shares, seconds)
+    yield from judged("N = 8192: share of the best GEMM rate", dtype, 0.85, shares, seconds)
 
 
-def medium(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def medium(dtype: torch.dtype) -> Iterator[Row]:
     names, calls = race(1024, dtype, rivals.jacobian_contraction)
-    rival = {"rival": calls.pop("rival")}
-    rounds = [median_seconds(rival, 1) | median_seconds(calls, 1, repeats=9) for _ in range(5)]
-    seconds = {name: float(np.median([one[name] for one in rounds])) for name in rounds[0]}
-    yield Row("N = 1024: against torch.func", label, 100, speedups(names, seconds), seconds)
+    seconds = median_seconds(calls, rounds=5, repeats=dict.fromkeys(names, 9))
+    yield from judged("N = 1024: against torch.func", dtype, 100, speedups(names, seconds), seconds)
 
 
-def small(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def small(dtype: torch.dtype) -> Iterator[Row]:
     names, calls = race(256, dtype, formula)
     seconds = median_seconds(calls, rounds=20, repeats=25)
-    yield Row("N = 256: against the plain formula", label, 1, speedups(names, seconds), seconds)
+    ratios = speedups(names, seconds)
+    yield from judged("N = 256: against the plain formula", dtype, 1, ratios, seconds)
 
 
-def memory(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def _peak_here(name: str, n: int, dtype: torch.dtype) -> int:
+    model, x = rivals.models(rivals.network(dtype))[name], rivals.points(n, dtype)
+    ntkit.ntk(model, x[:64])  # Loads the libraries' code, which counts as the interpreter's.
+    return with_peak(lambda: ntkit.ntk(model, x), x.device)[1]
+
+
+def memory(dtype: torch.dtype) -> Iterator[Row]:
     if sys.platform != "linux":
         return
-    n = 16384
-    peaks = {name: peak_bytes(name, n, dtype) for name in rivals.models(rivals.network(dtype))}
+    n, names = 16384, rivals.models(rivals.network(dtype))
+    peaks = {name: in_a_new_process(_peak_here, name, n, dtype) for name in names}
     kernel, factors = n * n * dtype.itemsize, n * rivals.DEPTH * dtype.itemsize
     ratios = {name: (peak - kernel) / factors for name, peak in peaks.items()}
-    yield Row("N = 16384: (peak memory − K) / factors", label, 3, ratios, {**peaks}, at_most=True)
+    yield from judged("N = 16384: (peak memory − K) / factors", dtype, 3, ratios, peaks, True)
 
 
 def main() -> None:
@@ -88,22 +94,19 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     arguments = parser.parse_args()
+    if path := arguments.json:
+        if path.exists() and not path.is_file():
+            parser.error(f"--json takes a file, which '{path}' is not.")
+        path = path.resolve()  # The file is replaced, and a link to it must not be.
+        prepare_folder(path.parent)
 
-    print(machine())
-    rows = []
+    report = Report(path, machine())
+    print(report.header)
     for part in arguments.only:
-        for label in ("float32", "float64"):
-            for row in parts[part](getattr(torch, label), label):
-                rows.append(row)
-                cells = [
-                    f"{name} {ratio:.2f}{'' if row.meets(ratio) else ' (missed)'}"
-                    for name, ratio in row.ratios.items()
-                ]
-                target = f"{'≤' if row.at_most else '≥'} {row.target}"
-                print(f"{row.measure:<48}{label}  {target:<8}{'   '.join(cells)}", flush=True)
-    if arguments.json:
-        report = {"machine": machine(), "rows": [row._asdict() for row in rows]}
-        arguments.json.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
+        done = len(report.rows)
+        for dtype in (torch.float32, torch.float64):
+            report.add(parts[part](dtype))
+        print(table(report.rows[done:]), flush=True)
 
 
 if __name__ == "__main__":

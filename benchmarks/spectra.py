@@ -13,9 +13,10 @@ from torch.func import functional_call, jvp, vjp
 
 import ntkit
 import rivals
-from harness import GEMM_SIZE, Row, in_a_new_process
+from harness import GEMM_SIZE, in_a_new_process, judged
 from ntkit.bench.meters import Gemms, median_seconds, resident_bytes
 from ntkit.bench.plain import formula
+from ntkit.bench.report import Row
 
 
 def _cube() -> tuple[ntkit.MLP, Tensor]:
@@ -31,7 +32,7 @@ def _smallest_here() -> tuple[ntkit.Estimate, float, int]:
     return estimate, time.perf_counter() - start, resident_bytes(peak=True) - before
 
 
-def smallest(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def smallest(dtype: torch.dtype) -> Iterator[Row]:
     if dtype != torch.float64:
         return
     (net, x), first = _cube(), in_a_new_process(_smallest_here)
@@ -42,21 +43,18 @@ def smallest(dtype: torch.dtype, label: str) -> Iterator[Row]:
     if not estimates[0].lower <= expected <= estimates[0].upper:
         raise SystemExit(f"eigvalsh gives {expected}, outside {estimates[0]}")
     seconds = {"ours": sum(times) / 2, "rival": rival}
-    yield Row(
-        "λ_min, N = 8000: against eigvalsh", label, 4, {"MLP": rival / seconds["ours"]}, seconds
-    )
+    ratios = {"MLP": rival / seconds["ours"]}
+    yield from judged("λ_min, N = 8000: against eigvalsh", dtype, 4, ratios, seconds)
     allowed = 8 * (1.3 * len(x) ** 2 + 3 * len(x) * (rivals.DEPTH + 1))
-    ratios = {"MLP": max(peaks) / allowed}
-    yield Row(
-        "the same: memory / (1.3 K + 3 factors)", label, 1, ratios, {"peak": max(peaks)}, True
-    )
+    ratios, raw = {"MLP": max(peaks) / allowed}, {"peak": max(peaks)}
+    yield from judged("the same: memory / (1.3 K + 3 factors)", dtype, 1, ratios, raw, True)
 
 
-def product(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def product(dtype: torch.dtype) -> Iterator[Row]:
     if dtype != torch.float32:
         return
     net, x, gemms = rivals.network(dtype), ntkit.grid(256, 256), Gemms(dtype, size=GEMM_SIZE)
-    values, v = {name: p.detach() for name, p in net.named_parameters()}, torch.randn(len(x))
+    values, v = rivals.detached(net), torch.randn(len(x))
 
     def outputs(values: dict[str, Tensor]) -> Tensor:
         return functional_call(net, values, (x,))[:, 0]
@@ -69,9 +67,9 @@ def product(dtype: torch.dtype, label: str) -> Iterator[Row]:
         raise SystemExit(f"K @ v differs from torch.func by {error:.1e}")
     seconds = median_seconds({"ours": ours, "rival": rival} | gemms.calls, rounds=7)
     ratios = {"MLP": seconds["rival"] / seconds["ours"]}
-    yield Row("K @ v, N = 65536: against vjp + jvp", label, 3, ratios, seconds)
+    yield from judged("K @ v, N = 65536: against vjp + jvp", dtype, 3, ratios, seconds)
     ratios = {"MLP": 4 * len(x) * rivals.PARAMETERS / seconds["ours"] / gemms.rate(seconds)}
-    yield Row("the same: share of the best GEMM rate", label, 0.6, ratios, seconds)
+    yield from judged("the same: share of the best GEMM rate", dtype, 0.6, ratios, seconds)
 
 
 def _matrix_free_here(n: int, pairs: int) -> dict[str, float]:
@@ -90,19 +88,20 @@ def _matrix_free_here(n: int, pairs: int) -> dict[str, float]:
     return figures
 
 
-def image(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def image(dtype: torch.dtype) -> Iterator[Row]:
     if dtype != torch.float32:
         return
     tenth = in_a_new_process(_matrix_free_here, 512 * 512 // 10, 0)
     whole = in_a_new_process(_matrix_free_here, 512 * 512, 16)
     ratios = {"MLP": whole["top"] / whole["product"]}
-    yield Row("top 16 of 512 × 512: time, in products", label, 120, ratios, whole, True)
-    yield Row("the same: resident GB", label, 4, {"MLP": whole["resident"] / 1e9}, whole, True)
+    yield from judged("top 16 of 512 × 512: time, in products", dtype, 120, ratios, whole, True)
+    ratios = {"MLP": whole["resident"] / 1e9}
+    yield from judged("the same: resident GB", dtype, 4, ratios, whole, True)
     ratios = {
         "time": whole["product"] / tenth["product"],
         "memory": whole["bytes"] / tenth["bytes"],
     }
-    yield Row("a product on ten times the points", label, 12, ratios, tenth, True)
+    yield from judged("a product on ten times the points", dtype, 12, ratios, tenth, True)
 
 
 def _disk_here(folder: str) -> dict[str, float]:
@@ -117,13 +116,13 @@ def _disk_here(folder: str) -> dict[str, float]:
     return figures
 
 
-def disk(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def disk(dtype: torch.dtype) -> Iterator[Row]:
     if dtype != torch.float32:
         return
     with tempfile.TemporaryDirectory(dir=".") as folder:  # Not /tmp, which may be in memory.
         figures = in_a_new_process(_disk_here, folder)
     ratios = {"MLP": figures["resident"] / 1e9}
-    yield Row("N = 50000 to disk: resident GB", label, 3, ratios, figures, True)
+    yield from judged("N = 50000 to disk: resident GB", dtype, 3, ratios, figures, True)
 
 
 PARTS = (smallest, product, image, disk)

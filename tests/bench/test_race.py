@@ -21,7 +21,7 @@ def rows_of(problem, **rivals):
         name: race.Local(lambda change=change: change(ours()), CPU, 0)
         for name, change in rivals.items()
     }
-    return {row["method"]: row for row in race.race("small", problem, field, 1)}
+    return {row.method: row.record() for row in race.race("small", problem, field, 1)}
 
 
 def test_a_wrong_rival_is_never_timed(problem):

@@ -13,7 +13,12 @@ def test_it_reports_every_method(command, tmp_path):
     report = json.loads(out)
     assert status == 0 and report == json.loads((tmp_path / report["files"]["report"]).read_text())
     assert len({(row["shape"], row["dtype"], row["method"]) for row in report["rows"]}) == 12
+    assert set(report) == {"machine", "shapes", "rows", "files"}
     for row in report["rows"]:
+        assert list(row) == [
+            *("shape", "dtype", "method", "seconds", "peak_bytes", "error", "share_of_gemm"),
+            *("status", "operations", "bytes", "gemm_rate"),
+        ]
         assert row["status"] is None and row["error"] < (1e-4 if "32" in row["dtype"] else 1e-13)
         rate = row["operations"] / row["seconds"]
         assert row["share_of_gemm"] == pytest.approx(rate / row["gemm_rate"])

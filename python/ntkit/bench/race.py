@@ -15,12 +15,13 @@ from torch import Tensor
 from ntkit.arrays import dtype_name
 from ntkit.bench import plain
 from ntkit.bench.meters import Gemms, compare, finished, median_seconds, with_peak
+from ntkit.bench.report import OURS, Row
 from ntkit.bench.shapes import Shape
 from ntkit.kernel.function import ntk
 from ntkit.memory import free_bytes, ran_out_of_memory
 from ntkit.networks.mlp import MLP
 
-OURS, BLOCKED, FORMULA = "ntkit", "torch, blocked", "torch, as written"
+BLOCKED, FORMULA = "torch, blocked", "torch, as written"
 OUT_OF_MEMORY, DISAGREES = "out of memory", "disagrees with float64"
 _CHECKED = 48  # Samples on each side.
 _TURN = 0.25  # Seconds that a short call is repeated for.
@@ -132,14 +133,14 @@ def _best_tile(problem: Problem) -> int:
     return int(min(seconds, key=seconds.__getitem__))
 
 
-def _recording(contender: Contender, row: dict[str, Any]) -> Callable[[], object]:
+def _recording(contender: Contender, row: Row) -> Callable[[], object]:
     """One that drops out while it is timed leaves the cause in its row, and the rest go on."""
 
     def call() -> object:
         try:
-            return None if row["status"] else contender()
+            return None if row.status else contender()
         except Excused as cause:
-            row["status"] = str(cause)
+            row.status = str(cause)
             return None
 
     return call
@@ -151,27 +152,25 @@ def race(
     contenders: Mapping[str, Contender],
     rounds: int,
     slow: float = math.inf,
-) -> list[dict[str, Any]]:
+) -> list[Row]:
     """A row for each contender. A rival whose first call took over `slow` seconds is timed only
     once more, and the better time counts."""
     shape, dtype = problem.shape, problem.x1.dtype
     rows, columns, expected = problem.expected()
     results, first = {}, {}
     for method, contender in contenders.items():
-        row: dict[str, Any] = {"shape": name, "dtype": dtype_name(dtype), "method": method}
-        row |= dict.fromkeys(("seconds", "peak_bytes", "error", "share_of_gemm", "status"))
-        results[method] = row
+        results[method] = row = Row(name, dtype_name(dtype), method)
         try:
             trial = contender.trial(rows, columns)
         except Excused as cause:
-            row["status"] = str(cause)
+            row.status = str(cause)
             continue
-        error, agrees = compare(trial.entries, expected, dtype)
-        row |= {"peak_bytes": trial.peak_bytes, "error": error, **trial.remarks}
+        row.error, agrees = compare(trial.entries, expected, dtype)
+        row.peak_bytes, row.details = trial.peak_bytes, dict(trial.remarks)
         if agrees:
             first[method] = trial.seconds
         else:
-            row["status"] = DISAGREES
+            row.status = DISAGREES
 
     gemms = Gemms(dtype, problem.x1.device)
     calls = {method: _recording(contenders[method], results[method]) for method in first}
@@ -179,12 +178,10 @@ def race(
     repeats = {method: min(math.ceil(_TURN / seconds), 50) for method, seconds in first.items()}
     seconds = median_seconds(calls | gemms.calls, rounds, repeats | dict.fromkeys(gemms.calls, 2))
     seconds |= {method: min(t, first[method]) for method, t in median_seconds(once, 1).items()}
-    for method in (method for method in first if not results[method]["status"]):
-        rate = shape.operations / seconds[method]
-        results[method] |= {"seconds": seconds[method], "share_of_gemm": rate / gemms.rate(seconds)}
-    common = {
-        "operations": shape.operations,
-        "bytes": shape.numbers * dtype.itemsize,
-        "gemm_rate": gemms.rate(seconds),
-    }
-    return [row | common for row in results.values()]
+    rate, written = gemms.rate(seconds), shape.numbers * dtype.itemsize
+    for method, row in results.items():
+        row.details |= {"operations": shape.operations, "bytes": written, "gemm_rate": rate}
+        if not row.status:
+            row.seconds = seconds[method]
+            row.share_of_gemm = shape.operations / row.seconds / rate
+    return list(results.values())

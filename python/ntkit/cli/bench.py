@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ntkit.bench.shapes import SHAPES
-from ntkit.cli.options import add_common_flags, add_device_flag, aligned, listed, positive, say
+from ntkit.cli.options import add_common_flags, add_device_flag, listed, positive, say
 
 if TYPE_CHECKING:
     from ntkit.bench.race import Contender, Problem
@@ -51,9 +51,10 @@ def run(
     """The exit status is 1 if a method disagrees with float64."""
     from ntkit.arrays import as_dtype
     from ntkit.bench import meters, race
+    from ntkit.bench.report import Report, table
     from ntkit.cli.inputs import device_of
     from ntkit.full_precision import full_products
-    from ntkit.io.results import as_json, prepare_folder, write_figure, write_json
+    from ntkit.io.results import as_json, prepare_folder, write_figure
     from ntkit.memory import require_memory
     from ntkit.plots.roofline import roofline
 
@@ -69,44 +70,22 @@ def run(
     prepare_folder(options.out)
 
     files = {"report": options.out / "bench.json", "figure": options.out / "roofline.png"}
-    machine, bandwidth = meters.machine(device), meters.write_bandwidth(device)
-    rows: list[dict[str, Any]] = []
-    report = {
-        "machine": machine | {"write_bandwidth": bandwidth},
-        "shapes": {name: dataclasses.asdict(shape) for name, shape in shapes.items()},
-        "rows": rows,
-        "files": {kind: str(path) for kind, path in files.items()},
-    }
+    bandwidth = meters.write_bandwidth(device)
+    report = Report(
+        files["report"],
+        meters.machine(device) | {"write_bandwidth": bandwidth},
+        shapes={name: dataclasses.asdict(shape) for name, shape in shapes.items()},
+        files={kind: str(path) for kind, path in files.items()},
+    )
     for label, name in product([options.dtype] if options.dtype else _DTYPES, shapes):
         say(f"timing {name} in {label}")
         with full_products():  # With TF32, the rivals would not be computing in float32.
             problem = race.Problem.of(shapes[name], as_dtype(label, "bench"), device)
             field = (contenders or race.local_contenders)(problem)
-            rows += race.race(name, problem, field, options.rounds, slow)
-        write_json(files["report"], report)  # An interruption keeps the shapes so far.
+            report.add(race.race(name, problem, field, options.rounds, slow))
 
-    about = f"{machine['device']}, {machine['threads']} threads, {machine['backend']}"
-    write_figure(roofline(rows, bandwidth, about), files["figure"])
+    record = report.record()
+    write_figure(roofline(record["rows"], bandwidth, report.header), files["figure"])
     wrote = f"wrote {', '.join(map(str, files.values()))}"
-    print(as_json(report) if options.json else f"{about}\n{_table(rows)}\n{wrote}")
-    return int(any(row["status"] == race.DISAGREES for row in rows))
-
-
-def _table(rows: list[dict[str, Any]]) -> str:
-    from ntkit.bench.race import OURS
-    from ntkit.memory import format_bytes
-
-    ours = {(row["shape"], row["dtype"]): row["seconds"] for row in rows if row["method"] == OURS}
-    head = ("shape", "dtype", "method", "seconds", "/ ntkit", "peak", "error", "of GEMM")
-    lines: list[tuple[str, ...]] = [head]
-    for row in rows:
-        own, seconds = ours[row["shape"], row["dtype"]], row["seconds"]
-        figures = (
-            f"{seconds:.3g}" if seconds else "-",
-            f"{seconds / own:.2f}" if seconds and own else "-",
-            "-" if row["peak_bytes"] is None else format_bytes(row["peak_bytes"]),
-            "-" if row["error"] is None else f"{row['error']:.0e}",
-            row["status"] or f"{row['share_of_gemm']:.2f}",
-        )
-        lines.append((row["shape"], row["dtype"], row["method"], *figures))
-    return aligned(lines)
+    print(as_json(record) if options.json else f"{report.header}\n{table(report.rows)}\n{wrote}")
+    return int(any(row.status == race.DISAGREES for row in report.rows))

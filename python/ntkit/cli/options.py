@@ -4,9 +4,11 @@ import argparse
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from ntkit.io.results import aligned as aligned
 
 BUILT_IN_FLAGS = ("widths", "activation", "init", "bias", "wide_layer")
 
@@ -114,8 +116,3 @@ def _size(text: str) -> float:
 
 def say(step: str) -> None:
     print(step, file=sys.stderr, flush=True)
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

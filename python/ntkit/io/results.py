@@ -43,6 +43,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def as_json(report: object, indent: int | None = None) -> str:
     """NaN and infinity become null."""
     plain = json.loads(json.dumps(report), parse_constant=lambda _: None)
