@@ -66,9 +66,6 @@ def require_count(caller: str, name: str, value: object, least: int = 1, most: i
     if not isinstance(value, Integral) or isinstance(value, bool):
         raise NTKTypeError(f"{caller}: {name} must be a whole number, not {type(value).__name__}.")
     if not least <= int(value) <= most:
-        bounds = (
-            f"at least {least}"
-            if most == 2**62 and int(value) < least
-            else f"from {least} to {most:,}"
-        )
+        open_ended = most == 2**62 and int(value) < least
+        bounds = f"at least {least}" if open_ended else f"from {least} to {most:,}"
         raise NTKValueError(f"{caller}: {name} must be {bounds}, not {value}.")

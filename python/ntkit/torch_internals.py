@@ -224,18 +224,14 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
         return False  # Otherwise torch imports its compiler, which takes seconds.
 
 
-def function_modes() -> int:
-    return torch._C._len_torch_function_stack()
-
-
 def mode_restorer() -> Callable[[], None]:
     """Return a function that puts this thread's modes back as they are now."""
     core: Any = torch._C
-    functions, dispatches = function_modes(), core._len_torch_dispatch_stack()
+    functions, dispatches = core._len_torch_function_stack(), core._len_torch_dispatch_stack()
     grad, optimise = torch.is_grad_enabled(), core._get_graph_executor_optimize()
 
     def restore() -> None:
-        while function_modes() > functions:
+        while core._len_torch_function_stack() > functions:
             core._pop_torch_function_stack()
         while core._len_torch_dispatch_stack() > dispatches:
             core._pop_torch_dispatch_stack(None)

@@ -69,22 +69,16 @@ class CpuBackend(Backend):
     def assemble(
         self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress = None
     ) -> None:
-        if is_thin(out) and out.numel() <= _THIN_ENTRIES and out.dtype == torch.float32:
-            wide = torch.empty_like(out, dtype=torch.float64)
-            self._assemble(terms, wide, symmetric, progress)
-            out.copy_(wide)
-        else:
-            self._assemble(terms, out, symmetric, progress)
-
-    def _assemble(
-        self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress
-    ) -> None:
+        widen = is_thin(out) and out.numel() <= _THIN_ENTRIES and out.dtype == torch.float32
+        total = torch.empty_like(out, dtype=torch.float64) if widen else out
         arrays = []
         for (f, g), (f_right, g_right), offset in terms:
             ours = f.numpy(), g.numpy()
             theirs = ours if f is f_right and g is g_right else (f_right.numpy(), g_right.numpy())
             arrays.append((ours[0], theirs[0], offset, ours[1], theirs[1]))
-        _native.assemble(arrays, out.numpy(), symmetric, self.isa, self._threads, progress)
+        _native.assemble(arrays, total.numpy(), symmetric, self.isa, self._threads, progress)
+        if widen:
+            out.copy_(total)
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         # Not torch's product, whose bits depend on the thread count and which Ctrl-C cannot stop.

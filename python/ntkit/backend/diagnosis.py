@@ -27,6 +27,7 @@ def diagnose() -> dict[str, Any]:
     statuses = backends()
     cards = [_examine(index) for index in range(torch.cuda.device_count())]
     sound = all(card["obstacle"] is None and not any(card["failures"].values()) for card in cards)
+    usable = statuses["cpu"].usable and (statuses["cuda"].usable or not cards)
     return {
         **versions(),
         "torch_cuda": torch.version.cuda,
@@ -34,10 +35,7 @@ def diagnose() -> dict[str, Any]:
         "cuda_build": build,
         "backends": {name: dataclasses.asdict(status) for name, status in statuses.items()},
         "gpus": cards,
-        "healthy": not lacks
-        and statuses["cpu"].usable
-        and sound
-        and (statuses["cuda"].usable or not cards),
+        "healthy": not lacks and usable and sound,
     }
 
 

@@ -3,8 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -72,16 +71,6 @@ class Contender(Protocol):
         """Computes the kernel. One that is timed elsewhere returns its seconds."""
 
 
-@contextmanager
-def _excusing() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if ran_out_of_memory(error):
-            raise Excused(OUT_OF_MEMORY) from error
-        raise
-
-
 @dataclass
 class Local:
     """A contender in this process."""
@@ -99,8 +88,12 @@ class Local:
         return Trial(kernel[rows[:, None], columns].cpu(), seconds, peak)
 
     def __call__(self) -> Tensor:
-        with _excusing():
+        try:
             return finished(self.call, self.device)()
+        except (MemoryError, RuntimeError) as error:
+            if ran_out_of_memory(error):
+                raise Excused(OUT_OF_MEMORY) from error
+            raise
 
 
 def local_contenders(problem: Problem) -> dict[str, Contender]:

@@ -12,6 +12,8 @@ from ntkit import __version__
 from ntkit.cli import bench, doctor, kernel, spectrum, study
 from ntkit.errors import NTKError
 
+_CALLERS = ("ntk", "MLP", "grid", "Kernel", "top_eigenpairs", "spectral_density")
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -42,16 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not (isinstance(error, NTKError) or ran_out_of_memory(error)):
             raise
         message = " ".join(str(error).splitlines()) or "out of memory."
-        for caller in (
-            "ntk",
-            "MLP",
-            "grid",
-            "Kernel",
-            "top_eigenpairs",
-            "spectral_density",
-            options.command,
-            getattr(options, "study", "ntk"),
-        ):
+        for caller in (*_CALLERS, options.command, getattr(options, "study", "ntk")):
             message = message.removeprefix(f"{caller}: ")
         print(f"ntkit {options.command}: {message}", file=sys.stderr)
         return 2

@@ -84,11 +84,8 @@ def _ranks() -> Iterator["Ranks"]:
 
     from ntkit.ranks import ranks_of
 
-    if (
-        "MASTER_ADDR" not in os.environ
-        or "RANK" not in os.environ
-        or int(os.environ.get("WORLD_SIZE", 1)) == 1
-    ):
+    launched = "MASTER_ADDR" in os.environ and "RANK" in os.environ
+    if not launched or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield ranks_of(None)
         return
     distributed.init_process_group("gloo")

@@ -166,10 +166,8 @@ def _headers(
     order = nearest[::-1] if separator == " " or width == 1 else nearest
     if fitting := [cells for cells in order if width <= len(cells) <= widest]:
         return sorted(fitting, key=has_units)
-    if (
-        separator != " " and nearest and len(nearest[-1]) > widest > 1
-    ):  # The last columns are empty.
-        return nearest[-1:]
+    if separator != " " and nearest and len(nearest[-1]) > widest > 1:
+        return nearest[-1:]  # The last columns are empty.
     return []
 
 

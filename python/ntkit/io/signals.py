@@ -58,8 +58,6 @@ def read_signal(path: Path, choices: Choices) -> Signal:
                 f"--columns, --target and --decimal are for a table, and '{path}' is not one."
             )
         return _sound(path, choices) if suffix in (".wav", ".wave") else _picture(path, choices)
-    except NTKValueError:
-        raise
     except OSError as error:
         raise NTKValueError(f"cannot read '{path}': {error.strerror or error}.") from error
 

@@ -162,7 +162,8 @@ def _values(
     if cells.separator == " ":  # A gap would shift the cells after it to the left.
         for line, row in cells.rows:
             if len(row) != cells.width:
-                raise Unclear(line, _short(row, cells.width))
+                cause = f"{plural(len(row), 'cell')}, where the table has {cells.width}."
+                raise Unclear(line, f"{cause} Is a value missing?")
     columns = [_column(cells, index) for index in indices]
     mark = decimal or numerals.decimal_mark(
         (pair for column in columns for pair in zip(lines, column, strict=True)),
@@ -186,7 +187,3 @@ def _values(
             "or leave the column out with --columns."
         )
     raise Unclear(lines[row], cause)
-
-
-def _short(row: Sequence[str], width: int) -> str:
-    return f"{plural(len(row), 'cell')}, where the table has {width}. Is a value missing?"

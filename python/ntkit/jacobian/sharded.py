@@ -98,9 +98,8 @@ class Sharded(Jacobian):
     def take(self, samples: Tensor) -> Stacked:
         """The samples are counted over all ranks, and every rank gets them."""
         with self.group.together():
-            own = [
-                block.mapped(Tensor.cpu) for block in self.local.take(samples - self.extent[0]).held
-            ]
+            taken = self.local.take(samples - self.extent[0])
+            own = [block.mapped(Tensor.cpu) for block in taken.held]
         received = []
         for theirs in self.group.gather([(block.output, block.parts) for block in own]):
             for output, parts in theirs:

@@ -8,10 +8,7 @@ from torch.autograd.graph import GradientEdge
 
 from ntkit.arrays import real_entries
 from ntkit.extract.graph.forward import Run, backward_failure
-from ntkit.torch_internals import (
-    results_of,
-    with_memory,
-)
+from ntkit.torch_internals import results_of, with_memory
 
 
 def pull_back(

@@ -25,17 +25,11 @@ from ntkit.extract.meter import Meter
 from ntkit.extract.selection import Found
 from ntkit.jacobian.merging import consolidate
 from ntkit.jacobian.parts import Dense, Outer, Part, Projected, add_up, along_rows, unit_rows
-from ntkit.torch_internals import (
-    results_of,
-    saved,
-    saved_index,
-)
+from ntkit.torch_internals import results_of, saved, saved_index
 
 _SMALL = 8  # A value is small if the parameters behind it are this many times as large.
-_MATRIX_PRODUCTS = ("Mm", "Addmm", "Mv", "Addmv")
-_ONE_STEP = (ROW_WISE | ELEMENTWISE | {*PARTS, "Stack", "Sum", "Mean", "Expand"}) - {
-    *_MATRIX_PRODUCTS
-}
+_MATRIX_PRODUCTS = {"Mm", "Addmm", "Mv", "Addmv"}
+_ONE_STEP = {*ROW_WISE, *ELEMENTWISE, *PARTS, "Stack", "Sum", "Mean", "Expand"} - _MATRIX_PRODUCTS
 _OUTER_RULES = {
     "Add": rules.through_sum,
     "Sub": rules.through_sum,

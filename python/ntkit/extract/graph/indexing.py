@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from ntkit.extract.graph.views import TRANSPOSES, View, axis_order
-from ntkit.torch_internals import (
-    saved,
-    saved_index,
-)
+from ntkit.torch_internals import saved, saved_index
 
 LOOKUPS = ("Embedding", "Index", "IndexSelect", "Gather", "Take")  # The data may say which.
 PARTS = ("Slice", "Select", "Unbind", "Split", "SplitWithSizes", *TRANSPOSES)
@@ -48,20 +45,13 @@ def positions_taken(node: Any, kind: str, operand: View, output: int = 0) -> Ten
 def grid_corners(node: Any, kind: str, operand: View) -> tuple[Tensor, Tensor] | None:
     """Of `grid_sample`, if it is linear and pads with zeros or the border: the positions that each
     point blends, (points, channels, corners), and their weights, (points, 1, corners)."""
-    mode, padding, aligned = (
-        (0, 0, True)  # Torch takes cuDNN's for these settings alone.
-        if kind == "CudnnGridSampler"
-        else (
-            saved(node, "interpolation_mode"),
-            saved(node, "padding_mode"),
-            saved(node, "align_corners"),
-        )
-    )
+    mode, padding, aligned = 0, 0, True  # Torch takes cuDNN's for these settings alone.
+    if kind != "CudnnGridSampler":
+        settings = "interpolation_mode", "padding_mode", "align_corners"
+        mode, padding, aligned = (saved(node, name) for name in settings)
     if mode != 0 or padding > 1:
         return None
-    grid = (
-        saved(node, "grid").detach().flatten(1, -2)
-    )  # (batch, points, axes), the last axis first.
+    grid = saved(node, "grid").detach().flatten(1, -2)  # (batch, points, axes), last axis first.
     batch, channels, *lengths = operand.shape
     steps = torch.arange(2, device=grid.device)
     cells, weights = steps.new_zeros(*grid.shape[:2], 1), grid.new_ones(*grid.shape[:2], 1)

@@ -74,9 +74,8 @@ def find_layouts(run: Run) -> Ownership:
         shared |= unequal
         place *= _BASE
 
-    owners.masked_fill_(shared | (owners >= samples), _SEVERAL).masked_fill_(
-        _is_faint(before), _ANY
-    )
+    owners.masked_fill_(shared | (owners >= samples), _SEVERAL)
+    owners.masked_fill_(_is_faint(before), _ANY)
     rows = [site.rows for site in sites]
     by_site = zip(owners.split(rows), owners.cpu().split(rows), strict=True)
     layouts = [_layout(there, here, samples) for there, here in by_site]

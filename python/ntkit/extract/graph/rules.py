@@ -16,10 +16,7 @@ from ntkit.extract.graph.views import Shared, View
 from ntkit.extract.meter import Meter
 from ntkit.jacobian.merging import worth_factoring
 from ntkit.jacobian.parts import Dense, Outer, Part, along_rows
-from ntkit.torch_internals import (
-    rounds,
-    saved,
-)
+from ntkit.torch_internals import rounds, saved
 
 _Carried = Iterator[tuple[View | None, Part]]
 
@@ -36,12 +33,12 @@ def through_sum(value: Shared, outer: Outer) -> _Carried:
 def through_low_rank(value: Shared, outer: Outer) -> _Carried:
     """A low-rank weight, say."""
     (down, along), (left, right), node = outer.sides, value.operands, value.node
-    others = [saved(node, "mat2") if left else None, saved(node, "self") if right else None]
-    if all(other is None or other.layout == torch.strided for other in others):
-        if left:
-            yield left, outer.with_sides(down, along @ saved(node, "mat2").detach().to(along).T)
-        if right:
-            yield right, outer.with_sides(down @ saved(node, "self").detach().to(down), along)
+    a, b = saved(node, "self") if right else None, saved(node, "mat2") if left else None
+    if all(other is None or other.layout == torch.strided for other in (a, b)):
+        if b is not None:
+            yield left, outer.with_sides(down, along @ b.detach().to(along).T)
+        if a is not None:
+            yield right, outer.with_sides(down @ a.detach().to(down), along)
 
 
 def through_scaling(value: Shared, outer: Outer) -> _Carried:
@@ -59,12 +56,8 @@ def through_scaling(value: Shared, outer: Outer) -> _Carried:
         return
     by_rows = factor.shape[1] == 1
     factor = 1 / factor.flatten() if divides else factor.flatten()
-    scaled = (
-        outer.with_sides(down * factor, along)
-        if by_rows
-        else outer.with_sides(down, along * factor)
-    )
-    yield matrix_view, scaled
+    scaled = (down * factor, along) if by_rows else (down, along * factor)
+    yield matrix_view, outer.with_sides(*scaled)
     if factor_view:
         matrix = saved(node, names[0]).detach().to(down)
         sums = along_rows([outer], matrix) if by_rows else along * (down @ matrix)
@@ -93,9 +86,8 @@ def through_node(value: Shared, gradients: Tensor) -> Iterator[tuple[View, Part]
 
 def through_product(value: Shared, gradients: Tensor, meter: Meter) -> Iterator[tuple[View, Part]]:
     node, ((left, left_name), (right, right_name)) = value.node, PRODUCTS[value.kind]
-    gradients = (
-        gradients.unsqueeze(3) if gradients.ndim == 3 else gradients
-    )  # A vector is a column.
+    if gradients.ndim == 3:  # A vector is a column.
+        gradients = gradients.unsqueeze(3)
     for operand, name, own in ((right, left_name, gradients), (left, right_name, gradients.mT)):
         if (view := value.operands[operand]) is None:
             continue
@@ -103,17 +95,14 @@ def through_product(value: Shared, gradients: Tensor, meter: Meter) -> Iterator[
         rows = other if operand == right else other.reshape(len(other), -1).T  # As a layer's input.
         if worth_factoring(len(rows), rows.shape[1], own.shape[3]):
             for i, row in enumerate(rows):
-                yield (
-                    view,
-                    Outer.of(row.clone().expand(len(own), 1, -1), own[:, :, i], operand == right),
-                )
+                features = row.clone().expand(len(own), 1, -1)
+                yield view, Outer.of(features, own[:, :, i], operand == right)
         else:
             meter.reserve(own.shape[1] * rows.shape[1] * own.shape[3])
             whole = rows.T @ own
             yield view, Dense((whole if operand == right else whole.mT).flatten(2))
     if left == 1 and (bias := value.operands[0]):
         padded = (1,) * (len(value.shape) - len(bias.shape)) + bias.shape
-        summed = gradients.view(*gradients.shape[:2], *value.shape).sum_to_size(
-            *gradients.shape[:2], *padded
-        )
+        rows_shape = gradients.shape[:2]
+        summed = gradients.view(*rows_shape, *value.shape).sum_to_size(*rows_shape, *padded)
         yield bias, Dense(summed.flatten(2) * saved(node, "beta"))

@@ -10,11 +10,7 @@ from torch.nn import functional
 
 from ntkit.extract.graph.indexing import LOOKUPS, grid_corners, positions_taken
 from ntkit.extract.graph.views import View, long_axes, other_operand
-from ntkit.torch_internals import (
-    base_of,
-    results_of,
-    saved,
-)
+from ntkit.torch_internals import base_of, results_of, saved
 
 # For each matrix product: its left and right operands' positions, and the names they are saved by.
 PRODUCTS = {
@@ -182,9 +178,7 @@ def _normalisation(site: Site, kind: str, operand: int) -> Site | None:
         eps = saved(node, "eps") if kind == "NativeBatchNorm" else saved(node, "epsilon")
         normalised = ((x.movedim(1, -1) - mean) * (variance + eps).rsqrt()).movedim(-1, 1)
     else:
-        mean, inverse = (
-            t.detach().reshape(-1, 1) for t in (saved(node, "result1"), saved(node, "result2"))
-        )
+        mean, inverse = (saved(node, n).detach().reshape(-1, 1) for n in ("result1", "result2"))
         normalised = (x.reshape(len(mean), -1) - mean) * inverse if x.numel() else x
     return site._replace(gain=normalised.reshape(site.shape))
 

@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ntkit.torch_internals import (
-    rounds,
-    saved,
-    saved_index,
-)
+from ntkit.torch_internals import rounds, saved, saved_index
 
 RESHAPES = frozenset(
     {"Alias", "Clone", "ReshapeAlias", "Squeeze", "ToCopy", "UnsafeView", "Unsqueeze", "View"}
@@ -66,10 +62,8 @@ def follow(view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...
         same = (kind in RESHAPES or kind == "Expand") and shape[-2:] == view.shape[-2:]
         return view._replace(shape=shape) if same else None
     if long_shape(view.shape) != long_shape(shape):
-        if (
-            kind == "Expand"
-            and len(long_shape(view.shape)) == len(long_shape(view.shape[-2:])) == 2
-        ):
+        is_matrix = len(long_shape(view.shape)) == len(long_shape(view.shape[-2:])) == 2
+        if kind == "Expand" and is_matrix:
             return view._replace(shape=shape, repeated=True)
         return view._replace(shape=shape) if kind in RESHAPES and not view.flipped else None
     if kind in RESHAPES or kind == "Expand":
