@@ -1,4 +1,4 @@
-"""Models that are not plain chains, a PDE residual, and the call of PyTorch's NTK tutorial."""
+"""Times models that are not plain chains, a PDE residual, and PyTorch's NTK tutorial's call."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ class LearntFrequency(nn.Module):
 
 
 def contraction(function: Callable[[Values, Tensor], Tensor], values: Values, x: Tensor) -> Tensor:
-    """Per-sample gradients of a scalar function, formed once."""
+    """Return a scalar function's kernel from its per-sample gradients, which are formed once."""
     gradients = vmap(grad(function), (None, 0))(values, x)
     return sum(j.reshape(len(x), -1) @ j.reshape(len(x), -1).T for j in gradients.values())
 
@@ -101,7 +101,7 @@ def tutorial(dtype: torch.dtype) -> Iterator[Row]:
     def as_taught(
         function: Callable[..., Tensor], values: Values, x1: Tensor, x2: Tensor
     ) -> Tensor:
-        """Each side's Jacobian, and one einsum for each parameter."""
+        """Form each side's Jacobian, and contract them with one einsum for each parameter."""
         left, right = (
             vmap(jacrev(function), (None, 0))(values, side).values() for side in (x1, x2)
         )

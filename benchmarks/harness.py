@@ -1,4 +1,4 @@
-"""A figure beside its target, agreement with a rival, and peak memory in a process of its own."""
+"""Sets figures beside their targets, checks agreement, and runs calls in a fresh process."""
 
 import multiprocessing
 from collections.abc import Callable, Iterator

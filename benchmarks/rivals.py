@@ -1,4 +1,4 @@
-"""The benchmark's network, written three ways, and its kernel from torch.func."""
+"""Builds the benchmark's network in three ways, and computes its kernel with torch.func."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -33,7 +33,7 @@ def points(n: int, dtype: torch.dtype) -> Tensor:
 
 
 def models(net: ntkit.MLP) -> dict[str, Callable[[Tensor], Tensor]]:
-    """One network as users bring it. The function is what forces a capture of the graph."""
+    """Return the network in three forms that users bring. The function forces a graph capture."""
     *hidden, last = net.layers
     by_hand = nn.Sequential(*map(Sine, hidden), last)
     return {"MLP": net, "hand-written": by_hand, "function": lambda x: by_hand(x)}
@@ -44,7 +44,7 @@ def detached(net: nn.Module) -> dict[str, Tensor]:
 
 
 def jacobian_contraction(net: ntkit.MLP, x: Tensor) -> Tensor:
-    """Per-sample Jacobians from torch.func, formed once and contracted with themselves."""
+    """Return the kernel from torch.func's per-sample Jacobians, which are formed once."""
 
     def one_sample(values: dict[str, Tensor], point: Tensor) -> Tensor:
         return torch.func.functional_call(net, values, (point[None],))[0]

@@ -23,7 +23,7 @@ from ntkit.io.results import prepare_folder
 def race(
     n: int, dtype: torch.dtype, rival: Callable[..., torch.Tensor]
 ) -> tuple[list[str], dict[str, Callable[[], object]]]:
-    """The models' names and all the calls, once they have been seen to agree."""
+    """Check ntkit against the rival, and return the models' names and all the calls to time."""
     net, x = rivals.network(dtype), rivals.points(n, dtype)
     ours = {name: partial(ntkit.ntk, model, x) for name, model in rivals.models(net).items()}
     expected = rival(net, x)

@@ -1,4 +1,4 @@
-"""λ_min, products, the top of a whole image's spectrum, and a kernel on disk. Linux only."""
+"""Times λ_min, products, a whole image's top eigenpairs, and a kernel on disk. It needs Linux."""
 
 import tempfile
 import time

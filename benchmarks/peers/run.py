@@ -1,4 +1,4 @@
-"""`ntkit bench`, with the published peers in the race. docs/performance.md has the method."""
+"""Runs `ntkit bench` with the published peers as rivals. docs/performance.md has the method."""
 
 import argparse
 import json
@@ -47,7 +47,7 @@ _PATIENCE = 300  # Seconds for any answer.
 
 
 class Worker:
-    """One method's process, which is started again if it dies."""
+    """Runs one method in a process of its own, which is started again if it dies."""
 
     def __init__(self, environment: str) -> None:
         python = HERE.parents[1] / "build/peers" / environment / "bin/python"
@@ -116,7 +116,7 @@ class Peer:
         ]
 
     def _try_parts(self) -> None:
-        """Stops at a part that is already slow: the next takes four times as long, or more."""
+        """Time ever larger parts, and give up if four times the last would pass the limit."""
         shape, samples = self.problem.shape, 16
         while samples < max(shape.n, shape.m or 0):
             self._load(samples)

@@ -1,4 +1,4 @@
-"""What each peer's worker shares. It runs in the peer's environment, which has no ntkit.
+"""Answers requests in a peer's worker. It runs in the peer's environment, which has no ntkit.
 
 A request is one line of JSON on stdin, and so is its answer on stdout.
 """

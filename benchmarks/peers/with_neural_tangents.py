@@ -1,4 +1,4 @@
-"""neural-tangents' three implementations, jitted, with `vmap_axes=0`."""
+"""Serves neural-tangents' three implementations, jitted, with `vmap_axes=0`."""
 
 import sys
 import types

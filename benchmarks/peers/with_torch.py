@@ -1,4 +1,4 @@
-"""The peers that take a torch module: ASDL, and the two routes of torch.func's NTK tutorial."""
+"""Serves the peers that take a torch module: ASDL, and the two routes of torch.func's tutorial."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -45,7 +45,7 @@ def _functional(net: Network) -> tuple[Callable[..., Tensor], dict[str, Tensor]]
 
 
 def jacobian_contraction(net: Network, x1: Tensor, x2: Tensor | None, traced: bool) -> Tensor:
-    """With x2 = x1, the Jacobian is formed once."""
+    """Return the kernel by contracting Jacobians. If `x2` is None, only one is formed."""
     call, parameters = _functional(net)
     jacobians = partial(func.vmap(func.jacrev(call), (None, 0)), parameters)
     left = jacobians(x1)
@@ -56,7 +56,7 @@ def jacobian_contraction(net: Network, x1: Tensor, x2: Tensor | None, traced: bo
 
 
 def vector_products(net: Network, x1: Tensor, x2: Tensor | None, traced: bool) -> Tensor:
-    """Each column is a vjp at one point and then a jvp at all, which is the route at its best."""
+    """Return the kernel by columns, each a vjp at one point and then a jvp at all of `x1`."""
     call, parameters = _functional(net)
     basis = torch.eye(net.layers[-1].out_features, dtype=x1.dtype)
 

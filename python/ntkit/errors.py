@@ -1,4 +1,4 @@
-"""The errors and warnings that ntkit raises, and the phrases that their messages share."""
+"""Defines ntkit's errors and warnings, and the checks and phrases that their messages share."""
 
 import functools
 import math
@@ -9,23 +9,23 @@ from numbers import Integral, Real
 
 
 class NTKError(Exception):
-    """Every error that ntkit raises. Each is also the fitting builtin, such as ValueError."""
+    """Every error that ntkit raises derives from this, and from a builtin such as ValueError."""
 
 
 class NTKValueError(NTKError, ValueError):
-    pass
+    """An argument, a model or a file has a value that ntkit cannot use."""
 
 
 class NTKTypeError(NTKError, TypeError):
-    pass
+    """An argument has the wrong type."""
 
 
 class NTKMemoryError(NTKError, MemoryError):
-    pass
+    """The work does not fit in memory."""
 
 
 class NTKFileError(NTKError, OSError, ValueError):
-    pass
+    """A kernel cannot be written to its file, or resumed from it."""
 
 
 class NTKRuntimeError(NTKError, RuntimeError):
@@ -33,7 +33,7 @@ class NTKRuntimeError(NTKError, RuntimeError):
 
 
 def warn(message: str) -> None:
-    """The warning points at the user's call."""
+    """Issue a warning that points at the user's call, the nearest frame outside ntkit."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ntkit":
         frame, level = frame.f_back, level + 1
@@ -54,7 +54,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def require_number(caller: str, name: str, value: object, zero: bool = False) -> None:
-    """It must be finite and positive, or if `zero` at least that."""
+    """Raise unless `value` is a finite, positive number. With `zero`, it may also be 0."""
     if not isinstance(value, Real) or isinstance(value, bool):
         raise NTKTypeError(f"{caller}: {name} must be a number, not {type(value).__name__}.")
     if not (math.isfinite(value) and (float(value) > 0 or (zero and value == 0))):

@@ -22,7 +22,7 @@ _PRODUCT_SWITCHES = (_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul) if _HAS_SWI
 
 
 class _Switches:
-    """The first thread to need full precision changes them, and the last puts them back."""
+    """Holds torch's precision switches at full precision for as long as any thread needs it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -45,12 +45,12 @@ class _Switches:
             self._release(token)
 
     def after_fork(self) -> None:
-        """The other threads do not exist in a child, and will never leave."""
+        """Release the switches in a child process, where the threads that held them are gone."""
         self._lock, self._holders = threading.Lock(), set()
         self._release(None)
 
     def _raise(self) -> None:
-        """Both kinds of switch are set, because torch raises an error where they disagree."""
+        """Set full precision on both kinds of switch, since torch raises if they disagree."""
         each = [switch.fp32_precision for switch in _PRODUCT_SWITCHES]
         for switch in _PRODUCT_SWITCHES:
             switch.fp32_precision = "ieee"

@@ -79,6 +79,8 @@ def indices_in_range(device: torch.device) -> Iterator[None]:
 
 
 class _Guard(DispatchMode):
+    """Clamps the indices of each operation, and records which were out of range."""
+
     def __init__(self) -> None:
         super().__init__()
         self._faults: list[Tensor] = []  # For each index, on the device: whether it was clamped.

@@ -1,4 +1,4 @@
-"""Sizing arrays against the free memory before they are allocated."""
+"""Checks arrays against the free memory before they are allocated."""
 
 import ctypes
 import math
@@ -50,12 +50,13 @@ def memory_budget(bytes: float) -> Iterator[None]:
 
 
 def working_budget(device: torch.device, share: float = _DEFAULT_SHARE) -> float:
+    """Return the bytes that a call may use: `share` of what is free, or the user's cap if less."""
     free = free_bytes(device)
     return min(_BUDGET.get(), math.inf if free is None else share * free)
 
 
 def chosen_budget() -> float:
-    """The user's own cap, or infinity. Unlike `working_budget`, it takes no time to find."""
+    """Return the user's cap in bytes, or infinity. Unlike `working_budget`, this costs no time."""
     return _BUDGET.get()
 
 
@@ -71,7 +72,7 @@ def require_memory(size: int, device: torch.device, what: str, remedy: str) -> N
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """An uninitialised float32 or float64 tensor."""
+    """Return an uninitialised float32 or float64 tensor, on huge pages if it is large."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE:
         return torch.empty(shape, dtype=dtype, device=device)
@@ -88,8 +89,8 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 
 def ran_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed. Torch's host allocator and CUDA's libraries raise a plain
-    RuntimeError, which only its text tells from any other."""
+    """Return whether the error is a failed allocation. Torch's host allocator and CUDA's libraries
+    raise a plain RuntimeError, which only its text tells from any other."""
     signs = "out of memory|can't allocate|bad_alloc|_ALLOC_FAILED"
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None
@@ -97,13 +98,13 @@ def ran_out_of_memory(error: BaseException) -> bool:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps it otherwise."""
+    """Give freed memory back to the system, since glibc would keep it."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """None if the device does not say."""
+    """Return the bytes that are free on the device, or None if it does not say."""
     if device.type == "cpu":
         return min([*_system_room(), *_cgroup_room()], default=None)
     library: Any = getattr(torch, device.type, None)
@@ -122,7 +123,7 @@ def format_bytes(size: float) -> str:
 
 
 def _read(path: str) -> str:
-    """Every call of a middling size reads a dozen of these, and pathlib would double the time."""
+    """Read a small file. A call may read a dozen, and pathlib would double the time."""
     with open(path, "rb", buffering=0) as file:
         return os.fsdecode(file.readall())
 
@@ -157,7 +158,7 @@ _CGROUP_FILES = {
 
 
 def _cgroup_room(root: str = "") -> list[int]:
-    """What is left under each limit that a container or a job scheduler has set."""
+    """List the bytes left under each limit that a container or a job scheduler has set."""
     try:
         memberships = _read(f"{root}/proc/self/cgroup").splitlines()
     except OSError:

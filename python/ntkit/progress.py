@@ -1,4 +1,4 @@
-"""The `progress` argument."""
+"""Turns the `progress` argument into a callback, which gets the fraction of the work done."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ _QUIET_SECONDS = 2.0
 
 @contextmanager
 def reporting(option: ProgressOption, caller: str = "ntk") -> Iterator[Progress]:
-    """A function that hears the share of the work done, or None."""
+    """Yield the user's callback, one that draws a bar, or None if nothing is to be shown."""
     if callable(option):
         yield option
         option(1.0)
@@ -36,12 +36,12 @@ def reporting(option: ProgressOption, caller: str = "ntk") -> Iterator[Progress]
 
 
 def share_of(report: Progress, index: int, parts: int) -> Progress:
-    """Report the progress of one of several equal parts of the work."""
+    """Return a callback for part `index` of several equal parts of the work."""
     return None if report is None else lambda done: report((index + done) / parts)
 
 
 class _Bar:
-    """Made at the first report, so that short calls never import tqdm."""
+    """Draws a progress bar. It is made at the first report, so short calls never import tqdm."""
 
     def __init__(self, name: str, delay: float) -> None:
         self._name, self._delay = name, delay

@@ -1,4 +1,4 @@
-"""The processes that share a kernel: one, or the ranks of a torch.distributed group."""
+"""Communicates between the processes (ranks) that share a kernel, of which there may be one."""
 
 import weakref
 from collections.abc import Iterator
@@ -14,21 +14,21 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """A single process, for which every exchange is trivial."""
+    """Defines the collective operations, and implements them for a single process."""
 
     rank, size = 0, 1
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Around work that may fail on one rank alone: it then fails on all, and none is left
-        waiting. The work itself must exchange nothing."""
+        """Make an error inside the block, on any rank, raise on all, so that none is left waiting.
+        The block itself must not communicate."""
         yield
 
     def sum(self, tensor: Tensor) -> Tensor:
         return tensor
 
     def from_first(self, tensor: Tensor) -> Tensor:
-        """For results that all must share to the last bit, such as an eigenvector's sign."""
+        """Return rank 0's tensor, for results such as an eigenvector's sign that all must share."""
         return tensor
 
     def gather(self, value: T) -> list[T]:
@@ -43,7 +43,7 @@ class Ranks:
             raise NTKValueError(message)
 
     def inner(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left.T @ right`, over every rank's rows."""
+        """Return `left.T @ right`, summed over every rank's rows."""
         return self.sum(left.mT @ right)
 
     def norms(self, columns: Tensor) -> Tensor:
@@ -122,8 +122,8 @@ class _Group(Ranks):
 
 
 def _exchange_device(config: str) -> torch.device:
-    """The host if the group has a backend for it, and otherwise this rank's current GPU. `config`
-    is such as "cpu:gloo,cuda:nccl", however the group's backend was named."""
+    """Return the host if the group has a backend for it, and otherwise this rank's current GPU.
+    `config` is such as "cpu:gloo,cuda:nccl", however the group's backend was named."""
     kinds = [pair.partition(":")[0] for pair in config.split(",")]
     if "cpu" in kinds:
         return torch.device("cpu")
@@ -131,6 +131,7 @@ def _exchange_device(config: str) -> torch.device:
 
 
 def ranks_of(group: object) -> Ranks:
+    """Return the ranks of a torch.distributed process group, or `ALONE` for None."""
     if group is None:
         return ALONE
     if not (distributed.is_available() and isinstance(group, distributed.ProcessGroup)):

@@ -1,1 +1,1 @@
-"""The arithmetic, behind one interface. Singular, because `ntkit.backends` is a function."""
+"""Does the arithmetic, behind one interface. It is singular as `ntkit.backends` is a function."""

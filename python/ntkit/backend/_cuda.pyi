@@ -9,14 +9,14 @@ ARCHITECTURES: str  # Such as "75 80 89 90".
 RUNTIME_VERSION: int  # 13000 for CUDA 13.0.
 
 def policies() -> dict[str, tuple[int, int]]:
-    """Each policy's oldest architecture, and its bytes of shared memory."""
+    """Return each policy's oldest architecture, and its bytes of shared memory."""
 
 def device(index: int, /) -> tuple[str, int, int, list[str]]:
-    """Its name, its compute capability, the architecture of the code that it gets, and the
-    policies that it can run, fastest first."""
+    """Return a GPU's name, its compute capability, the architecture of the code that it gets, and
+    the policies that it can run, fastest first."""
 
 def workspace_bytes(terms: _Terms, out: _View, /) -> int:
-    """What `assemble` needs."""
+    """Return the size of the workspace that `assemble` needs for these arguments."""
 
 def assemble(
     terms: _Terms,

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[Any]
 
 def isas() -> dict[str, bool]:
-    """Each instruction set that was built, fastest first, and whether it can run here."""
+    """Return whether each instruction set that was built can run here, the fastest first."""
 
 def assemble(
     terms: Sequence[tuple[_Floats, _Floats, float, _Floats, _Floats]],

@@ -1,4 +1,4 @@
-"""Which backend runs: the one place where that is decided."""
+"""Decides which backend runs. No other module does."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,8 @@ from ntkit.errors import NTKValueError, require_choice, warn_once
 
 @dataclass(frozen=True)
 class BackendStatus:
+    """Says whether a backend is built, usable and chosen on this machine, and why."""
+
     built: bool
     usable: bool
     chosen: bool  # By backend="auto", for tensors on some device of this machine.
@@ -22,7 +24,7 @@ class BackendStatus:
 
 
 def backends() -> dict[str, BackendStatus]:
-    """For `cpu`, `cuda` and `torch`: whether each is built, usable and chosen, and why.
+    """Return the status of the `cpu`, `cuda` and `torch` backends, by name.
 
     >>> backends()["torch"].usable
     True
@@ -52,7 +54,7 @@ def _cpu_status() -> BackendStatus:
 
 
 def _cuda_status() -> BackendStatus:
-    """Of torch's current GPU."""
+    """Return the status of the `cuda` backend on torch's current GPU."""
     built = False
     try:
         gpu.extension()
@@ -67,6 +69,7 @@ def _cuda_status() -> BackendStatus:
 
 
 def choose_backend(name: str, device: torch.device) -> Backend:
+    """Return the named backend. If "auto" finds no native one, it warns and takes `torch`."""
     require_choice("ntk", "backend", name, ("auto", "cpu", "cuda", "torch"))
     if name == "torch":
         return Backend()

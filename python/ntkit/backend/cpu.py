@@ -1,4 +1,4 @@
-"""The `cpu` backend: the native kernels, and the only importer of their extension."""
+"""The `cpu` backend calls the native kernels. No other module imports their extension."""
 
 import os
 from collections.abc import Sequence
@@ -129,8 +129,8 @@ def _share_out(
 
 
 def _copies_fit(products: Sequence[Any]) -> bool:
-    """In a pull, each thread has its own matrices, padded to whole tiles, and its scratch. These
-    are upper bounds on what csrc/cpu/products.cpp allocates."""
+    """Return whether a native vjp's buffers fit in memory. Each thread has its own matrices, padded
+    to whole tiles, and scratch. These bound what csrc/cpu/products.cpp allocates."""
     each, factors = 0, 0
     for near, far, matrices in products:
         k, a, b = matrices.shape

@@ -1,4 +1,4 @@
-"""What was built, what this machine has, and whether the kernels give the right answers on it."""
+"""Finds what was built, what this machine has, and whether the kernels are right on it."""
 
 import dataclasses
 import platform
@@ -19,7 +19,7 @@ def versions() -> dict[str, str]:
 
 
 def diagnose() -> dict[str, Any]:
-    """Plain data; docs/command.md lists the keys. Runs every self-check on every GPU."""
+    """Run every self-check on every GPU, and return a report. docs/command.md lists its keys."""
     try:
         build = gpu.describe_build(gpu.extension())
     except gpu.Unusable:

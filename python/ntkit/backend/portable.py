@@ -1,4 +1,4 @@
-"""The `torch` backend: plain tiles on any device. It is also the interface that others refine."""
+"""The `torch` backend computes in plain torch on any device. The other backends subclass it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _THIN = 32  # Samples on the shorter side.
 
 
 class Layer(NamedTuple):
-    """One layer of a plain chain, `activation(s * (x Wᵀ + bias))`. The last has no activation."""
+    """Describes one layer, `activation(s * (x Wᵀ + bias))`, of a chain. The last is linear."""
 
     weight: Tensor
     flipped: bool  # The tensor holds Wᵀ.
@@ -54,7 +54,7 @@ class Backend:
     ) -> None:
         """Write the terms' sum to `out`, (samples, outputs, samples', outputs'), in its dtype.
 
-        If `symmetric`, one triangle is computed and mirrored. `progress` hears the share done.
+        If `symmetric`, one triangle is computed and mirrored. `progress` gets the fraction done.
         `out` is on the factors' device or on the host.
         """
         device = terms[0].left.backprops.device if terms else out.device
@@ -108,7 +108,8 @@ class Backend:
 
 
 def is_thin(out: Tensor) -> bool:
-    """BLAS libraries take thin products as dot products, which err less than float32 tiles."""
+    """Return whether one side of `out` has few samples. BLAS libraries compute such a result by dot
+    products, which err less than float32 tiles."""
     return min(out.shape[0], out.shape[2]) <= _THIN
 
 

@@ -1,4 +1,4 @@
-"""Products with a Jacobian and with its transpose, in plain torch.
+"""Multiplies by a Jacobian (jvp) and by its transpose (vjp), in plain torch.
 
 For an outer product, Jᵀv is Gᵀ diag(v) F, and J t is the row sums of (F Tᵀ) ∘ G. Samples are taken
 in blocks that stay in the cache for all vectors, so each factor is read from memory once, and

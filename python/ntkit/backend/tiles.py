@@ -7,13 +7,15 @@ from torch import Tensor
 
 
 class Tile(NamedTuple):
+    """Locates one rectangular block of a result."""
+
     rows: slice  # Of samples, as are the columns.
     columns: slice
     symmetric: bool  # It lies on the diagonal of a symmetric result.
     mirrored: bool  # It lies below that diagonal, and so stands for its mirror image too.
 
     def places(self, out: Tensor) -> list[Tensor]:
-        """Return where it goes in `out`, and then where its mirror image goes, if it has one."""
+        """Return the tile's view of `out`, and then that of its mirror image, if it has one."""
         own = out[self.rows, :, self.columns]
         return [own, out[self.columns, :, self.rows]] if self.mirrored else [own]
 

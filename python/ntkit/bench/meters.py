@@ -1,4 +1,4 @@
-"""Time, error, peak memory, and the machine's own ceilings."""
+"""Measures time, error and peak memory, and the machine's own GEMM rate and bandwidth."""
 
 import platform
 import random
@@ -24,7 +24,7 @@ _CPU = torch.device("cpu")
 
 
 def finished(call: Callable[[], T], device: torch.device) -> Callable[[], T]:
-    """A call that returns only when the device is done."""
+    """Wrap a call so that it returns only when the device is done."""
 
     def waiting() -> T:
         result = call()
@@ -35,7 +35,7 @@ def finished(call: Callable[[], T], device: torch.device) -> Callable[[], T]:
 
 
 def compare(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> tuple[float, bool]:
-    """The largest error over the largest entry, and whether rounding in `dtype` explains it."""
+    """Return the largest error over the largest entry, and whether `dtype` rounding explains it."""
     error = float((actual - expected).abs_().max() / expected.abs().max())
     return error, error < 1000 * torch.finfo(dtype).eps
 
@@ -46,9 +46,12 @@ def median_seconds(
     repeats: int | Mapping[str, int] = 1,
     rest: float = 0.15,
 ) -> dict[str, float]:
-    """Every call takes its turn in every round, so a slow spell of the machine hits them all. The
-    order is shuffled, because a call is affected by the state that the last one left memory in.
-    A call that returns a float has timed itself. Freeing a result is not timed."""
+    """Return each call's median time over `rounds` turns of `repeats` calls.
+
+    Taking turns spreads a slow spell of the machine over all calls. The order is shuffled, because
+    each is affected by the state that the last left memory in. A call that returns a float has
+    timed itself. Freeing a result is not timed.
+    """
     shuffler = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
@@ -63,7 +66,7 @@ def median_seconds(
 
 
 class Gemms:
-    """Square products by each library, into memory that they already own."""
+    """Offers each library's square matrix product (GEMM) to be timed, into memory that it owns."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device = _CPU, size: int = 0) -> None:
         self._size = size or (2048 if device.type == "cpu" else 8192)
@@ -77,19 +80,19 @@ class Gemms:
             self.calls["NumPy GEMM"] = partial(np.matmul, a.numpy(), b.numpy(), out=c.numpy())
 
     def rate(self, seconds: Mapping[str, float]) -> float:
-        """The better one's operations a second."""
+        """Return the operations a second of the faster library, given each one's time."""
         return 2 * self._size**3 / min(seconds[name] for name in self.calls)
 
 
 def write_bandwidth(device: torch.device) -> float:
-    """Bytes a second, into a buffer that no cache holds."""
+    """Return the bytes a second that can be written to a buffer too large for any cache."""
     buffer = torch.zeros(2**26, dtype=torch.float32, device=device)
     call = finished(partial(buffer.fill_, 1), device)
     return buffer.nbytes / median_seconds({"fill": call}, 5, rest=0)["fill"]
 
 
 def with_peak(call: Callable[[], T], device: torch.device) -> tuple[T, int | None]:
-    """The most memory that the call added, its result included; None outside Linux and CUDA."""
+    """Return the call's result and the most bytes that it added; None outside Linux and CUDA."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         held = torch.cuda.memory_allocated(device)
@@ -104,12 +107,13 @@ def with_peak(call: Callable[[], T], device: torch.device) -> tuple[T, int | Non
 
 
 def resident_bytes(peak: bool = False, process: int | str = "self") -> int:
-    """Now, or at its most. Linux only."""
+    """Return a Linux process's resident memory, now or at its `peak`."""
     status = Path(f"/proc/{process}/status").read_text()
     return 1024 * int(re.findall(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+) kB", status)[0])
 
 
 def machine(device: torch.device = _CPU) -> dict[str, Any]:
+    """Describe the device, backend, threads and library versions that a benchmark runs on."""
     name = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]

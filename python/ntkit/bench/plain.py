@@ -1,4 +1,4 @@
-"""The same formula in plain torch, for an `MLP`: as one would first write it, and at its best."""
+"""Computes an `MLP`'s kernel in plain torch: as one would first write it, and at its fastest."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ Layers = list[tuple[Tensor, Tensor]]  # F, (samples, in), and G, (samples, outpu
 
 
 def formula(net: MLP, x1: Tensor, x2: Tensor | None = None, outputs: str = "matrix") -> Tensor:
-    """With factors from autograd, so it shares no code with ntkit's."""
+    """Return the kernel as a matrix, from autograd's factors, sharing no code with `ntk`."""
 
     def factors(x: Tensor) -> Layers:
         features, zs = [], []
@@ -43,7 +43,7 @@ def formula(net: MLP, x1: Tensor, x2: Tensor | None = None, outputs: str = "matr
 
 @torch.no_grad()
 def blocked(net: MLP, x1: Tensor, x2: Tensor | None, outputs: str, tile: int) -> Tensor:
-    """In place, in tiles of one triangle, with factors in closed form and K on huge pages."""
+    """Return the kernel from closed-form factors, in tiles, of one triangle if `x2` is None."""
     left = _factors(net, x1, outputs)
     right = left if x2 is None else _factors(net, x2, outputs)
     n, m, each = len(left[0][0]), len(right[0][0]), left[0][1].shape[1]

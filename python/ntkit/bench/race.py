@@ -1,4 +1,4 @@
-"""One shape's contenders: checked against float64, and then timed in turns."""
+"""Checks several methods against float64 on one problem, and then times them in turns."""
 
 import copy
 import math
@@ -41,7 +41,7 @@ class Problem:
         return Problem(shape, net, x[: shape.n], x[shape.n :] if shape.m else None)
 
     def expected(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Some rows and columns, spread over the whole kernel, and their entries in float64."""
+        """Return some rows and columns, spread over the kernel, and their entries in float64."""
         each = self.shape.rows_per_sample
         sides = self.x1, self.x1 if self.x2 is None else self.x2
         chosen = [torch.linspace(0, len(x) - 1, _CHECKED).round().long() for x in sides]
@@ -52,7 +52,7 @@ class Problem:
 
 
 class Trial(NamedTuple):
-    """A first call."""
+    """Holds the sampled entries, time and peak memory of a contender's first call."""
 
     entries: Tensor
     seconds: float
@@ -61,19 +61,19 @@ class Trial(NamedTuple):
 
 
 class Excused(Exception):
-    """A contender cannot run this problem, and why."""
+    """A contender cannot run this problem. The message says why."""
 
 
 class Contender(Protocol):
     def trial(self, rows: Tensor, columns: Tensor) -> Trial: ...
 
     def __call__(self) -> object:
-        """Computes the kernel. One that is timed elsewhere returns its seconds."""
+        """Compute the kernel. A contender that is timed in another process returns its seconds."""
 
 
 @dataclass
 class Local:
-    """A contender in this process."""
+    """Runs a contender in this process."""
 
     call: Callable[[], Tensor]
     device: torch.device
@@ -112,7 +112,7 @@ def local_contenders(problem: Problem) -> dict[str, Contender]:
 
 
 def _best_tile(problem: Problem) -> int:
-    """Tried on a part of the problem."""
+    """Return the fastest of three tile sizes for `plain.blocked`, on a part of the problem."""
     shape, x1, x2 = problem.shape, problem.x1, problem.x2
     tiles = (256, 512, 1024) if x1.device.type == "cpu" else (2048, 4096, 8192)
     samples = 2 * tiles[-1] // shape.rows_per_sample
@@ -127,7 +127,7 @@ def _best_tile(problem: Problem) -> int:
 
 
 def _recording(contender: Contender, row: Row) -> Callable[[], object]:
-    """One that drops out while it is timed leaves the cause in its row, and the rest go on."""
+    """Wrap a contender so that, if it drops out, its row says why and the others go on."""
 
     def call() -> object:
         try:
@@ -146,8 +146,8 @@ def race(
     rounds: int,
     slow: float = math.inf,
 ) -> list[Row]:
-    """A row for each contender. A rival whose first call took over `slow` seconds is timed only
-    once more, and the better time counts."""
+    """Check and time the contenders, and return a row for each. A rival whose first call took over
+    `slow` seconds is timed only once more, and the better time counts."""
     shape, dtype = problem.shape, problem.x1.dtype
     rows, columns, expected = problem.expected()
     results, first = {}, {}

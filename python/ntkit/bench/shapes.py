@@ -1,4 +1,4 @@
-"""The problems that are timed, and what each needs at the least. This does not import torch."""
+"""Defines the problems that are timed, and the least work for each. It does not import torch."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,13 +14,13 @@ class Shape:
 
     @property
     def depth(self) -> int:
-        """The numbers in one sample's factors."""
+        """Count the numbers in one sample's factors."""
         return sum(self.widths[:-1]) + self.widths[-1] * sum(self.widths[1:])
 
     @property
     def operations(self) -> int:
-        """For one triangle if it is symmetric, with one feature Gram for all outputs; and for the
-        factors, which take one pass forward and one back for each output."""
+        """Count the useful operations. The kernel has one feature Gram for all outputs, and one
+        triangle if symmetric. The factors take a pass forward, and one back for each output."""
         outputs, samples = self.widths[-1], self.n + (self.m or 0)
         grams = outputs * self.rows_per_sample
         each = sum(self.widths[:-1]) + grams * sum(self.widths[1:-1]) + outputs
@@ -38,7 +38,7 @@ class Shape:
 
     @property
     def numbers(self) -> int:
-        """Those that must be written to memory: the kernel and the factors."""
+        """Count the numbers that must be written to memory: the kernel and the factors."""
         return self.entries + (self.n + (self.m or 0)) * self.depth
 
 

@@ -1,4 +1,4 @@
-"""The `ntkit` command. Nothing here imports torch until a subcommand runs."""
+"""Runs the `ntkit` command. Nothing here imports torch until a subcommand runs."""
 
 import argparse
 import os
@@ -29,6 +29,7 @@ def _budget(size: float | None) -> AbstractContextManager[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status. ntkit's errors print one line and give 2."""
     parser = _Parser(prog="ntkit", description="Neural tangent kernels of coordinate networks.")
     parser.add_argument("--version", action="version", version=f"ntkit {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run() -> NoReturn:
-    """The installed command."""
+    """Set up signals and streams for the installed command, run `main`, and exit."""
     # Python would hold Ctrl-C back until LAPACK returns, which can take minutes. No file is left
     # half written under its own name, so the process can simply end.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

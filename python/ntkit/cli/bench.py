@@ -1,4 +1,4 @@
-"""`ntkit bench`: its flags, and its report."""
+"""`ntkit bench` times ntkit beside plain torch on this machine."""
 
 import argparse
 import dataclasses
@@ -48,7 +48,7 @@ def run(
     contenders: "Callable[[Problem], dict[str, Contender]] | None" = None,
     slow: float = math.inf,
 ) -> int:
-    """The exit status is 1 if a method disagrees with float64."""
+    """Time every shape and write the report. Return 1 if a method disagrees with float64."""
     from ntkit.arrays import as_dtype
     from ntkit.bench import meters, race
     from ntkit.bench.report import Report, table

@@ -1,4 +1,4 @@
-"""`ntkit doctor`: its flags, and its report."""
+"""`ntkit doctor` shows the build, the devices and the result of each self-check."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""From the shared flags to a signal, a network and a device. This imports torch."""
+"""Makes a signal, a network and a device from the shared flags. It imports torch."""
 
 import argparse
 import os
@@ -22,7 +22,7 @@ _FAR = 100  # Coordinates beyond this are hardly what a network was made for.
 
 
 def signal_of(options: argparse.Namespace, quiet: bool = False, **choices: Any) -> Signal:
-    """The built-in photograph, if no file was named."""
+    """Read the input file, or the built-in photograph if none was named."""
     table = {name: getattr(options, name) for name in ("columns", "target", "decimal", "rescale")}
     signal = read_signal(options.input or SAMPLE, Choices(**table, **choices))
     if options.input and not quiet:
@@ -33,7 +33,7 @@ def signal_of(options: argparse.Namespace, quiet: bool = False, **choices: Any) 
 
 
 def name_of(path: Path | None) -> str:
-    """On one line, and safe to print."""
+    """Return the input's name, on one line and safe to print."""
     if path is None:
         return SAMPLE_CREDIT
     return "".join(c if c.isprintable() else "?" for c in path.name)
@@ -49,7 +49,7 @@ def factory_of(options: argparse.Namespace) -> Factory | None:
 
 
 def network_of(options: argparse.Namespace, x: Tensor, dtype: torch.dtype) -> nn.Module:
-    """On x's device."""
+    """Build the network that the flags describe, for the points x and on their device."""
     if (factory := factory_of(options)) is None:
         widths = [x.shape[1], *options.widths, 1]
         net = MLP(
@@ -75,7 +75,7 @@ def device_of(options: argparse.Namespace) -> torch.device:
 
 
 def require_other(written: Path, options: argparse.Namespace) -> None:
-    """No result may replace a file that the command reads."""
+    """Raise if writing to `written` would replace the input or the weights."""
     for given in (options.input, options.weights):
         if given and given.exists() and written.exists() and written.samefile(given):
             raise NTKValueError(f"'{written}' is the input. Choose another name.")

@@ -1,4 +1,4 @@
-"""`ntkit kernel`: its flags, and its report."""
+"""`ntkit kernel` writes a network's dense kernel to a .npy file."""
 
 import argparse
 import json
@@ -79,7 +79,7 @@ def _run(options: argparse.Namespace) -> None:
 
 @contextmanager
 def _ranks() -> Iterator["Ranks"]:
-    """Those that torchrun started. They exchange only a few words, so gloo will do on GPUs too."""
+    """Yield the ranks that torchrun started. They exchange little, so gloo will do on GPUs too."""
     from torch import distributed
 
     from ntkit.ranks import ranks_of

@@ -1,4 +1,4 @@
-"""Flags that several subcommands share, and how values are read and shown."""
+"""Defines the flags that several subcommands share, and parses their values."""
 
 import argparse
 import math
@@ -14,7 +14,7 @@ BUILT_IN_FLAGS = ("widths", "activation", "init", "bias", "wide_layer")
 
 
 class Noted(argparse.Action):
-    """Also notes in `given` that the flag was typed. A list may have commas, spaces or both."""
+    """Stores a flag's value, and notes in `given` that it was typed. Lists are joined into one."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         if self.nargs == "+":
@@ -93,6 +93,8 @@ def positive_real(text: str) -> float:
 
 
 def listed(read: Callable[[str], Any], expected: str) -> Callable[[str], list[Any]]:
+    """Return a parser of comma-separated values, each of which is parsed by `read`."""
+
     def read_all(text: str) -> list[Any]:
         parts = [part.strip() for part in text.split(",")]
         try:

@@ -1,4 +1,4 @@
-"""`ntkit spectrum`: its flags, and its report."""
+"""`ntkit spectrum` computes and plots the NTK spectrum of a network on a file's points."""
 
 import argparse
 import sys

@@ -1,1 +1,1 @@
-"""Reading and writing files."""
+"""Reads users' files and writes results."""

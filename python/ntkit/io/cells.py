@@ -32,6 +32,7 @@ class Cells(NamedTuple):
 
 
 def cut(data: bytes, decimal: str | None) -> Cells:
+    """Split a file's bytes into a header and rows, or raise `Unclear` if that is ambiguous."""
     text = data.decode(json.detect_encoding(data), "replace").rstrip("\x1a")
     if (at := text.find("\0")) >= 0:
         raise Unclear(text.count("\n", 0, at) + 1, "this is not text. Save the table as CSV.")
@@ -73,7 +74,7 @@ def _sample(items: Sequence[Record]) -> Sequence[Record]:
 
 
 def _separator(lines: Sequence[tuple[int, str]], decimal: str | None) -> str:
-    """The one that makes numbers of the largest share of the cells, and then is in most lines."""
+    """Return the separator that makes the most cells numbers, and then is in the most lines."""
     sample = [line for line in lines[-_SAMPLED_LINES:] if re.search("[0-9]", line[1])]
 
     def worth(cell: str) -> float:
@@ -125,7 +126,7 @@ def _split(lines: Sequence[tuple[int, str]], separator: str) -> list[Record]:
 
 
 def _first_row(records: Sequence[Record], sample: Sequence[Record], width: int) -> int:
-    """A damaged first row counts as data, so that it is refused and not taken for a title."""
+    """Return where the data starts. A damaged row counts, so it is refused and not skipped."""
     counts = Counter(i for row in sample for i, cell in enumerate(row.cells) if is_number(cell))
     columns = [i for i, count in counts.items() if 2 * count > len(sample)] or list(counts)[:1]
 
@@ -154,7 +155,7 @@ def _first_row(records: Sequence[Record], sample: Sequence[Record], width: int) 
 def _headers(
     above: Sequence[Record], rows: Sequence[Record], width: int, separator: str
 ) -> list[list[str]]:
-    """The lines that can name the columns, the likelier first. One may hold units."""
+    """Return the lines that can name the columns, the likelier first. One may hold units."""
 
     def has_units(cells: list[str]) -> bool:
         named = [cell for cell in cells if cell]
@@ -172,7 +173,7 @@ def _headers(
 
 
 def _refuse_hidden_rows(comments: Sequence[tuple[int, str]], row: Record, separator: str) -> None:
-    """Where rows begin with a label, #ff0000 may be one."""
+    """Raise if a comment could be a row whose label starts with #, such as #ff0000."""
     kinds = list(map(is_number, row.cells))
     for line, text in comments if not kinds[0] else ():
         if (
@@ -185,7 +186,7 @@ def _refuse_hidden_rows(comments: Sequence[tuple[int, str]], row: Record, separa
 
 
 def _refuse_lone_decimals(rows: Sequence[Record], one_name: bool) -> None:
-    """0,05 is no pair of whole numbers, nor is 1,5 under one name. Otherwise 1,5 is a pair."""
+    """Raise if two cells could be one decimal, as 0,05 could, or 1,5 under a single name."""
     if all(len(cells) <= 2 and re.fullmatch("-?[0-9]+", "".join(cells)) for _, cells in rows):
         for line, cells in rows:
             if len(cells) == 2 and (one_name or cells[0] == "-0" or re.match("0[0-9]", cells[1])):

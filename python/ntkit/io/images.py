@@ -21,9 +21,10 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 
 
 def read_image(path: Path, colour: bool = False) -> NDArray[np.float32]:
-    """Upright and laid over white, with one grey channel; or if `colour`, three.
+    """Return a picture's pixels, (height, width, 1), or with `colour` (height, width, 3).
 
-    White is 1 for 8- and 16-bit files; other depths keep their own scale.
+    It is turned upright and laid over white. White is 1 for 8- and 16-bit files; other depths keep
+    their own scale.
     """
     from PIL import Image, ImageOps, UnidentifiedImageError
 

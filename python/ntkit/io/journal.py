@@ -1,4 +1,4 @@
-"""A study's finished runs, kept on disk so that it can resume.
+"""Keeps a study's finished runs on disk, so that it can resume.
 
 Each line is one JSON object: `format` (1), the run's `key`, and its `rows`. Lines are only ever
 added. One that was cut short, or is of another format, is passed over, and its run is made again.
@@ -18,7 +18,8 @@ Rows = list[dict[str, Any]]
 
 
 class Journal(MutableMapping[str, Rows]):
-    """The folder is made when the first run is asked for, so that bad arguments leave nothing."""
+    """Maps each run's key to its rows, and appends new runs to a file. The folder is made only when
+    the first run is asked for, so that bad arguments leave nothing behind."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._runs = path, dict[str, Rows]()

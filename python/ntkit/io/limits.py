@@ -1,4 +1,4 @@
-"""The largest files that are read. docs/files.md states them."""
+"""Limits the size of the files that are read. docs/files.md states the limits."""
 
 from pathlib import Path
 

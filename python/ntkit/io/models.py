@@ -21,7 +21,7 @@ _WRAPPERS = ("module.", "_orig_mod.")  # Of DataParallel and torch.compile.
 
 
 def load_factory(reference: str, weights: Path | None) -> Callable[..., nn.Module] | nn.Module:
-    """Runs the file, as an import would. What it names may also be a module, ready made."""
+    """Import the file of "file.py:name", and return that factory or module, with its weights."""
     file, _, name = reference.rpartition(":")
     if not file or not name.isidentifier():
         raise NTKValueError(f"--model takes file.py:factory, not {reference!r}.")
@@ -52,7 +52,7 @@ def load_factory(reference: str, weights: Path | None) -> Callable[..., nn.Modul
 
 @contextmanager
 def _users_code(path: Path) -> Iterator[None]:
-    """Its prints stay out of the report, and its errors become one line."""
+    """Send what the user's code prints to stderr, and turn its errors into one line."""
     try:
         with redirect_stdout(sys.stderr):
             yield
@@ -64,7 +64,7 @@ def _users_code(path: Path) -> Iterator[None]:
 
 
 def load_weights(model: nn.Module, path: Path | None) -> nn.Module:
-    """Every name and shape must match."""
+    """Load the state dict at `path`, if any, into the model. Every name and shape must match."""
     if path is None:
         return model
     state = _state(path)

@@ -1,4 +1,4 @@
-"""Numbers as people spell them: decimal points or commas, groups of thousands, missing values."""
+"""Parses numbers as people write them: with decimal points or commas, grouped, or missing."""
 
 import math
 import re
@@ -39,19 +39,19 @@ def is_missing(cell: str) -> bool:
 
 
 def is_attempt(cell: str) -> bool:
-    """Whether it was meant as a number, and so must not pass for a label."""
+    """Return whether the cell was meant as a number, and so must not pass for a label."""
     return is_number(cell) or (
         len(cell) < 64 and bool(_DECORATED.fullmatch(cell)) and not _DATE.fullmatch(cell)
     )
 
 
 def value(cell: str, mark: str) -> float:
-    """NaN unless it is a number with that decimal mark."""
+    """Return the cell's number, given the decimal mark, or NaN if it is not one."""
     return float(cell.translate(_TO_PYTHON[mark])) if _SPELLINGS[mark].fullmatch(cell) else math.nan
 
 
 class Unclear(Exception):
-    """The cell on `line` can be read in two ways."""
+    """A table is malformed or ambiguous at `line`."""
 
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(cause)
@@ -59,7 +59,7 @@ class Unclear(Exception):
 
 
 def decimal_mark(cells: Iterable[tuple[int, str]], semicolons: bool) -> str:
-    """The one that all the cells, each with its line, agree on."""
+    """Return the decimal mark that all the (line, cell) pairs agree on, or raise `Unclear`."""
     proofs: dict[str, tuple[int, str]] = {}  # Cells that can be read with one mark only.
     doubts: dict[str, tuple[int, str]] = {}  # Such as 1,234, by the mark that they hold.
     grouped = False

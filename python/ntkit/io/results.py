@@ -31,7 +31,7 @@ def prepare_folder(folder: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it has been written."""
+    """Yield a file that takes the place of `path` once it has been written whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -49,7 +49,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 
 def as_json(report: object, indent: int | None = None) -> str:
-    """NaN and infinity become null."""
+    """Return the report as JSON, in which NaN and infinity are null."""
     plain = json.loads(json.dumps(report), parse_constant=lambda _: None)
     return json.dumps(plain, indent=indent)
 
@@ -60,7 +60,7 @@ def write_json(path: Path, report: object) -> None:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    """What could not be measured is an empty cell."""
+    """Write the rows as CSV. A value that is missing or NaN becomes an empty cell."""
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()

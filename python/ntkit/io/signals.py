@@ -1,4 +1,4 @@
-"""The one reader of users' data: a picture, a sound, an array or a table, as points and values."""
+"""Reads a user's picture, sound, array or table as points and their values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Signal:
 
 @dataclass(frozen=True)
 class Choices:
-    """What to take from a file. docs/files.md describes each."""
+    """Says what to take from a file. docs/files.md describes each choice."""
 
     side: int | None = None  # Of a picture.
     square: bool = False  # Whether to crop a picture, and enlarge it if need be.
@@ -46,6 +46,7 @@ class Choices:
 
 
 def read_signal(path: Path, choices: Choices) -> Signal:
+    """Read a file as its suffix says. One with an unknown suffix is tried as a picture."""
     suffix = path.suffix.lower()
     for remedy, suffixes in _OTHERS.items():
         if suffix in suffixes:

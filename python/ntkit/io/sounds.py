@@ -12,7 +12,7 @@ from ntkit.io.limits import SOUND_BYTES, require_at_most
 
 
 def read_sound(path: Path) -> tuple[NDArray[np.float64], int]:
-    """(samples, channels), with full scale at 1; and the samples in a second."""
+    """Return the sound, (samples, channels) with full scale at 1, and its rate in Hz."""
     from scipy.io import wavfile
 
     require_at_most(path, SOUND_BYTES, "a WAV file")
@@ -46,6 +46,6 @@ def read_sound(path: Path) -> tuple[NDArray[np.float64], int]:
 
 
 def loudest_stretch(samples: NDArray[np.float64], length: int) -> int:
-    """Where it starts."""
+    """Return the start of the `length` consecutive samples that have the most energy."""
     energy = np.concatenate([[0], np.einsum("ij,ij->i", samples, samples).cumsum()])
     return int((energy[length:] - energy[:-length]).argmax())

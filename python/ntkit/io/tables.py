@@ -27,7 +27,7 @@ class Table(NamedTuple):
 def read_table(
     path: Path, columns: Sequence[str], target: Sequence[str], decimal: str | None
 ) -> Table:
-    """Columns are given by name, or by number from 1."""
+    """Read coordinates and targets from a text table. Columns go by name, or by number from 1."""
     try:
         cells = cut(read_at_most(path, TABLE_BYTES, "a text table"), decimal)
         if not cells.rows:
@@ -76,7 +76,7 @@ def _column(cells: Cells, index: int) -> list[str]:
 
 
 def _numeric_columns(cells: Cells, names: Sequence[str]) -> list[int]:
-    """One number makes a column numeric, so that a column with gaps is refused and not dropped."""
+    """List the columns with any number in them, so that one with gaps is refused, not dropped."""
 
     def is_numeric(column: list[str]) -> bool:
         filled = [cell for cell in column if cell]
@@ -98,7 +98,7 @@ def _numeric_columns(cells: Cells, names: Sequence[str]) -> list[int]:
 
 
 def _doubt(cells: Cells, indices: Sequence[int]) -> str:
-    """A header such as 0,1,2 or 2020,2021 cannot be told from a point."""
+    """Return a note if the first point could be a header, such as 0,1,2 or 2020,2021."""
     first, *rest = ([row[i] for i in sorted(indices) if i < len(row)] for _, row in cells.rows[:20])
     if cells.names or len(first) < 2 or not rest or any(map(str.isdecimal, chain(*rest))):
         return ""

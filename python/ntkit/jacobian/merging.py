@@ -66,7 +66,7 @@ def _cheapest(
 
 
 def _upright(outer: Outer) -> Outer:
-    """With one output either factor can be called the features, so all can face one way."""
+    """Undo `transposed` if there is one output, when either factor can be the features."""
     if outer.transposed and outer.backprops.shape[1] == 1 and 1 not in outer.matrix:
         return Outer(*outer.sides)
     return outer
@@ -95,7 +95,8 @@ def _merge_all(outers: dict[int, list[Outer]]) -> dict[int, tuple[Outer, ...]]:
 def _merge(
     outers: list[Outer], heads: list[Outer], holds: Callable[[Tensor], bool]
 ) -> tuple[Outer, ...]:
-    """`heads` are the first rows of `outers`, and `holds` judges a claim about all rows."""
+    """Add up the outer products that share a factor, and drop those that are zero. `heads` are
+    their first rows, and `holds` decides a claim about all rows."""
     kept: list[tuple[Outer, Outer]] = []
     for outer, head in zip(outers, heads, strict=True):
         sides = zip(head.sides, outer.sides, strict=True)

@@ -1,4 +1,4 @@
-"""The four forms that a parameter's columns of the Jacobian can take.
+"""Defines the four forms that a parameter's columns of the Jacobian can take.
 
 Entry [n, a] of a part is the gradient of output a of sample n, with the parameter flattened. The
 real and imaginary parts of a complex parameter are neighbouring entries. A parameter that the model
@@ -20,7 +20,7 @@ Choose: TypeAlias = Callable[[Tensor], Tensor]  # It is applied to each tensor w
 
 
 class Bilinear(NamedTuple):
-    """A product that a part leaves to the backend, which takes all of them in one pass.
+    """Describes a product that a part queues for the backend, which does them all in one pass.
 
     A vjp adds nearᵀ diag(v) far to `matrices`, and a jvp gives the row sums of (near M) ∘ far.
     """
@@ -31,7 +31,7 @@ class Bilinear(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """The multiply-adds that one row takes."""
+    """Counts the multiply-adds that one row of the Jacobian takes."""
 
     product: int  # In a vjp or a jvp, for each vector.
     entry: int  # For each entry of the kernel.
@@ -39,21 +39,21 @@ class Cost(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Part(ABC):
-    """One summand of a parameter's columns of the Jacobian."""
+    """Holds one summand of a parameter's columns of the Jacobian."""
 
     backprops: Tensor  # (samples, outputs, width)
 
     @property
     @abstractmethod
     def size(self) -> int:
-        """The number of real entries in the parameter."""
+        """Count the real entries in the parameter."""
 
     @abstractmethod
     def cost(self) -> Cost: ...
 
     @abstractmethod
     def select(self, choose: Choose) -> "Part":
-        """Return the part of some samples or outputs, or on another device."""
+        """Apply `choose` to each per-sample tensor, to pick samples or outputs, or a device."""
 
     @abstractmethod
     def add_to(self, total: Tensor) -> None:
@@ -100,12 +100,13 @@ class Part(ABC):
         return self.select(lambda tensor: tensor * scale if tensor is self.backprops else tensor)
 
     def flipped(self, rows: int, columns: int, reserve: Reserve) -> "Part":
-        """Go back through the transposition that gave a matrix of this shape."""
+        """Return the part of a matrix, given this one of its transpose, (rows, columns)."""
         reserve(self.backprops.shape[1] * self.size)
         return Dense(self.expand().unflatten(2, (rows, columns)).mT.flatten(2))
 
     def picked(self, positions: Tensor, size: int) -> "Part | None":
-        """Go back through a lookup of `positions` in a value of `size`, if the form allows."""
+        """Return the part of a table of `size`, given this one of its entries at `positions`.
+        Return None if the form does not allow that."""
         return None
 
     def real(self, keep_imaginary: bool) -> list["Part"]:
@@ -165,7 +166,7 @@ class Outer(Part):
 
     @property
     def sides(self) -> tuple[Tensor, Tensor]:
-        """The factor that runs down the matrix's rows, and the one that runs along them."""
+        """Return the factor that indexes the matrix's rows, and then that of its columns."""
         f, g = self.features, self.backprops
         return (f, g) if self.transposed else (g, f)
 
@@ -192,8 +193,8 @@ class Outer(Part):
         total.unflatten(2, self.matrix).addcmul_(down.unsqueeze(3), along.unsqueeze(2))
 
     def _near_and_far(self) -> tuple[Tensor, Tensor, bool]:
-        """The near factor meets the vectors outside a matrix product, so it should be the narrower.
-        The flag says whether it runs down the parameter's rows."""
+        """Return the factors as `Bilinear` takes them, and whether `near` indexes the rows. It
+        meets the vectors outside a matrix product, so it should be the narrower."""
         f, g = self.features, self.backprops
         if g.shape[1] == 1 and f.shape[2] < g.shape[2]:
             return f, g[:, 0], self.transposed

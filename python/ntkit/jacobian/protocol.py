@@ -1,4 +1,4 @@
-"""The Jacobian of a model's outputs by its parameters, wherever its factors are kept."""
+"""Defines the Jacobian of a model's outputs by its parameters, wherever its factors are kept."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ J = TypeVar("J", bound="Jacobian")
 
 
 class Multiplier(Protocol):
-    """What a product with a Jacobian needs of a backend. Both arrays are (samples, outputs, k)."""
+    """Lists what a vjp or jvp needs of a backend. Both arrays are (samples, outputs, k)."""
 
     def vjp(self, queue: Sequence[Bilinear], vectors: Tensor) -> None: ...
 
@@ -27,7 +27,7 @@ class Multiplier(Protocol):
 
 
 class Parameter(NamedTuple):
-    """A range of the Jacobian's columns."""
+    """Describes one parameter, which is a range of the Jacobian's columns."""
 
     tensor: Tensor | None  # For its identity alone; its values may have changed since.
     name: str
@@ -38,8 +38,8 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Jacobian(ABC):
-    """Its rows run through the outputs of one sample after another. It comes in blocks of samples,
-    and only a block has to be in memory."""
+    """Holds a model's Jacobian in factored form, with a row for each output of each sample in turn.
+    It comes in blocks of samples, and only one block has to be in memory."""
 
     output: Tensor  # The model's, (samples, outputs).
     parameters: tuple[Parameter, ...]  # In the order of the forward pass.
@@ -48,7 +48,7 @@ class Jacobian(ABC):
     @property
     @abstractmethod
     def ranges(self) -> list[slice]:
-        """The samples of each block."""
+        """List the samples of each block."""
 
     @abstractmethod
     def block(self, samples: slice) -> "Held":
@@ -75,17 +75,17 @@ class Jacobian(ABC):
 
     @property
     def ranks(self) -> Ranks:
-        """The processes that each hold some of the samples."""
+        """Return the processes that each hold some of the samples."""
         return ALONE
 
     @property
     def extent(self) -> tuple[int, int]:
-        """The number of this rank's first sample among those of all ranks, and their count."""
+        """Return the index of this rank's first sample among all ranks', and their total."""
         return 0, self.samples
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """The size of each parameter that any rank's samples reach."""
+        """Map the name of each parameter that any rank's samples reach to its size."""
         return {parameter.name: parameter.size for parameter in self.parameters}
 
     def blocks(self) -> Iterator[tuple[slice, "Held"]]:
@@ -96,7 +96,7 @@ class Jacobian(ABC):
         return self.take(torch.arange(samples.start, samples.stop, device="cpu"))
 
     def take(self, samples: Tensor) -> "Stacked":
-        """Return the Jacobian of some samples, whose numbers ascend and are on the host."""
+        """Return the Jacobian of some samples, whose indices ascend and are on the host."""
         taken = []
         for span in self.ranges:
             if len(own := samples[(samples >= span.start) & (samples < span.stop)]):
@@ -164,7 +164,7 @@ class Jacobian(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Held(Jacobian):
-    """All the factors are in memory, as one block."""
+    """Keeps all of a Jacobian's factors in memory, as one block."""
 
     parts: Mapping[str, tuple[Part, ...]]  # By the parameter's name.
 
@@ -199,7 +199,7 @@ class Held(Jacobian):
 
 @dataclass(frozen=True, eq=False)
 class Stacked(Jacobian):
-    """Blocks that are in memory follow one another."""
+    """Joins blocks of samples that are each in memory, one after another."""
 
     held: tuple[Held, ...]
 
@@ -222,7 +222,7 @@ class Stacked(Jacobian):
 
 @dataclass(frozen=True, eq=False)
 class Chunked(Jacobian):
-    """The factors exceed the memory budget, so a block is evaluated whenever it is needed."""
+    """Evaluates a block whenever it is needed, because all would exceed the memory budget."""
 
     evaluate: Callable[[slice], Held]
     size: int  # Samples in a block.

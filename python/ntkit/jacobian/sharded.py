@@ -1,4 +1,4 @@
-"""A Jacobian whose samples are spread over the ranks of a process group."""
+"""Spreads a Jacobian's samples over the ranks of a process group."""
 
 import dataclasses
 import zlib
@@ -18,7 +18,8 @@ from ntkit.ranks import Ranks
 
 @dataclass(frozen=True, eq=False)
 class Sharded(Jacobian):
-    """Blocks and rows are this rank's, and `vjp` and `take` cover all. Parameters match by name."""
+    """Holds this rank's blocks and rows of a Jacobian, while `vjp` and `take` cover all ranks'.
+    Parameters are matched by name."""
 
     local: Jacobian
     group: Ranks
@@ -77,7 +78,7 @@ class Sharded(Jacobian):
         )
 
     def vjp(self, vectors: Tensor, backend: Multiplier, traced: bool = False) -> dict[str, Tensor]:
-        """The ranks exchange one gradient for each vector."""
+        """Return Jᵀ V summed over the ranks, which exchange one gradient for each vector."""
         k, sizes = vectors.shape[1] * (self.outputs if traced else 1), self.sizes
         with self.group.together():
             own = self.local.vjp(vectors, backend, traced)
@@ -96,7 +97,7 @@ class Sharded(Jacobian):
             return self.local.jvp(tangents, like, backend, traced)
 
     def take(self, samples: Tensor) -> Stacked:
-        """The samples are counted over all ranks, and every rank gets them."""
+        """Give every rank the Jacobian of some samples, whose indices count over all ranks."""
         with self.group.together():
             taken = self.local.take(samples - self.extent[0])
             own = [block.mapped(Tensor.cpu) for block in taken.held]

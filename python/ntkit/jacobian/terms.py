@@ -1,4 +1,4 @@
-"""The kernel as plain lists of terms, which are all that a backend assembles."""
+"""Writes the kernel as plain lists of terms, which are all that a backend assembles."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class Side(NamedTuple):
 
 
 class Term(NamedTuple):
-    """(F F'ᵀ + offset) ∘ (G G'ᵀ), with F and G from `left` and F' and G' from `right`."""
+    """Stands for (F F'ᵀ + offset) ∘ (G G'ᵀ), where `left` is (F, G) and `right` is (F', G')."""
 
     left: Side
     right: Side
@@ -23,7 +23,7 @@ class Term(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """The terms whose sum is a kernel."""
+    """Holds the terms whose sum is a kernel."""
 
     fused: list[Term]
     # Each of these is a product of sparse rows, whose positions stand in place of the features.

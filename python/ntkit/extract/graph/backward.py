@@ -1,4 +1,4 @@
-"""Backward passes that stop at the sites, and so never form a parameter's gradient."""
+"""Runs backward passes that stop at the sites, and so need not form a parameter's gradient."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from ntkit.torch_internals import results_of, with_memory
 def pull_back(
     run: Run, cotangent: Tensor, leaves: Sequence[Tensor] = ()
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Each site's backprops, (rows, out), and the flat gradient of each of `leaves`."""
+    """Run one vjp. Return each site's backprops, (rows, out), and each leaf's flat gradient."""
     sites = run.graph.sites
     targets: list[GradientEdge | Tensor] = [GradientEdge(site.node, 0) for site in sites]
     gradients = differentiate(run.output, [*targets, *leaves], cotangent)
@@ -63,7 +63,7 @@ def random_cotangent(output: Tensor) -> Tensor:
 
 
 def output_backprops(run: Run, dtype: torch.dtype) -> list[Tensor]:
-    """Each site's backprops for every output, (rows, outputs, out).
+    """Return each site's backprops for every output, (rows, outputs, out).
 
     Sites with the same backprops, such as a weight's and its bias's, get the same tensor.
     """
@@ -87,6 +87,6 @@ def output_backprops(run: Run, dtype: torch.dtype) -> list[Tensor]:
 
 
 def at_precision(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With plain memory behind it. A complex tensor stays complex."""
+    """Convert to `dtype`, or its complex twin, and resolve any lazy conjugation or negation."""
     wanted = dtype.to_complex() if tensor.is_complex() else dtype
     return tensor.to(wanted).resolve_conj().resolve_neg()

@@ -72,7 +72,7 @@ class Carrier:
         return {key: Found(leaves[key], own, key in explicit) for key, own in parts.items()}
 
     def _carry(self, value: Shared, parts: list[Part]) -> bool:
-        """Return whether a rule took them."""
+        """Take the parts back to the value's operands by a rule, and return whether one applied."""
         views = [view for view in value.operands if view]
         if any(view.repeated or view.origin.dtype.is_complex for view in views):
             return False
@@ -92,7 +92,7 @@ class Carrier:
         return self._add_all(pair for outer in outers for pair in rule(value, outer))
 
     def _add_all(self, carried: Iterable[tuple[View | None, Part]]) -> bool:
-        """Return whether there were any. A view of None is a constant, which takes nothing."""
+        """Add each part to its view, and return whether there were any. None is a constant."""
         pairs = list(carried)
         for view, part in pairs:
             if view is not None:
@@ -100,7 +100,7 @@ class Carrier:
         return bool(pairs)
 
     def _carry_weight_norm(self, value: Shared, outers: list[Outer]) -> bool:
-        """The weight is g v / |v|, row by row."""
+        """Take the parts of a weight g v / |v| back to g and v, and return whether that worked."""
         node, (v_view, g_view) = value.node, value.operands
         if saved_index(node, "dim") != 0 or value.shape[0] == 1:
             return False
@@ -139,6 +139,7 @@ class Carrier:
         return self._add_all(rules.through_node(value, gradients))
 
     def _write_out(self, value: Shared, parts: list[Part], leaves: list[Tensor]) -> None:
+        """Expand the parts, and let autograd take them back to the leaves as dense gradients."""
         samples, outputs, _ = parts[0].backprops.shape
         meter, sizes = self._meter, [real_size(leaf) for leaf in leaves]
         meter.reserve(outputs * sum(sizes))

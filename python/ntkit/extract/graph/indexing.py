@@ -1,4 +1,4 @@
-"""Operations that only pick entries. Each is replayed on a tensor of positions to see which."""
+"""Finds which entries an indexing operation picks, by replaying it on a tensor of positions."""
 
 import math
 from typing import Any
@@ -14,8 +14,8 @@ PARTS = ("Slice", "Select", "Unbind", "Split", "SplitWithSizes", *TRANSPOSES)
 
 
 def positions_taken(node: Any, kind: str, operand: View, output: int = 0) -> Tensor:
-    """For each entry of the node's value, its position in the operand; -1 for one that passes no
-    gradient back."""
+    """Return, for each entry of the node's value, its flat position in the operand. An entry that
+    passes no gradient back gets -1."""
     shape, device = operand.shape, next(iter(operand.origin.leaves.values())).device
     table = torch.arange(math.prod(shape), device=device).view(shape)
     if kind == "Embedding":
@@ -43,8 +43,8 @@ def positions_taken(node: Any, kind: str, operand: View, output: int = 0) -> Ten
 
 
 def grid_corners(node: Any, kind: str, operand: View) -> tuple[Tensor, Tensor] | None:
-    """Of `grid_sample`, if it is linear and pads with zeros or the border: the positions that each
-    point blends, (points, channels, corners), and their weights, (points, 1, corners)."""
+    """Return the positions that `grid_sample` blends, (points, channels, corners), and their
+    weights, (points, 1, corners); or None unless it is linear and pads with zeros or the border."""
     mode, padding, aligned = 0, 0, True  # Torch takes cuDNN's for these settings alone.
     if kind != "CudnnGridSampler":
         settings = "interpolation_mode", "padding_mode", "align_corners"

@@ -40,7 +40,7 @@ class Layout(NamedTuple):
         return self.outer * self.inner
 
     def split(self, rows: Tensor) -> Tensor:
-        """(samples, repeats, ...)."""
+        """Group a site's rows, (rows, ...), by sample, as (samples, repeats, ...)."""
         if self.table is None:
             return rows.unflatten(0, self[:3]).transpose(0, 1).flatten(1, 2)
         return torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])[self.table]
@@ -52,6 +52,7 @@ class Ownership(NamedTuple):
 
 
 def find_layouts(run: Run) -> Ownership:
+    """Find which sample owns each row of each site, by backward passes if need be."""
     samples, sites = len(run.output), run.graph.sites
     if samples == 0:
         return Ownership([None if site.rows else Layout(1, 0, 1) for site in sites])
@@ -97,7 +98,7 @@ def settle(run: Run, found: Ownership) -> tuple[Run, Ownership]:
 
 
 def _sketch(backprops: list[Tensor]) -> Tensor:
-    """Every site's rows, one after another, at the precision of the least precise."""
+    """Project all sites' rows on a few random vectors, in the least precise of their dtypes."""
     mixes: dict[tuple[int, torch.dtype], Tensor] = {}
     sketches = []
     for rows in backprops:
@@ -110,13 +111,13 @@ def _sketch(backprops: list[Tensor]) -> Tensor:
 
 
 def _is_faint(rows: Tensor) -> Tensor:
-    """Rows that tell nothing: zero, near underflow, or not finite, which is reported later."""
+    """Mark rows that tell nothing: near zero, near overflow, or not finite (reported later)."""
     limits, sizes = torch.finfo(rows.dtype), rows.abs().amax(1)
     return ~((sizes > limits.tiny / limits.eps) & (sizes < limits.max / 2.0 ** (_BASE // 2)))
 
 
 def _digits(before: Tensor, after: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's digit, and whether the row is anything but that weight times what it was."""
+    """Return each row's digit, and whether it differs from that digit's weight times `before`."""
     sizes, largest = before.abs().max(1, keepdim=True)
     ratios = (after.gather(1, largest) / before.gather(1, largest)).nan_to_num(1, 1, 1)
     digits = (2 * ratios.abs().log2().round() + (ratios < 0)).clamp(0, _BASE - 1).long()
@@ -127,7 +128,8 @@ def _digits(before: Tensor, after: Tensor, table: Tensor) -> tuple[Tensor, Tenso
 
 
 def _layout(owners: Tensor, on_host: Tensor, samples: int) -> Layout | None:
-    """Decisions are taken on a copy of `owners` that is `on_host`, so none waits for the device."""
+    """Return a site's layout from each row's sample, or None if samples share a row. `on_host` is a
+    copy of `owners`, on which decisions are taken so that none waits for the device."""
     if (on_host == _SEVERAL).any():
         return None
     rows, faint = torch.arange(len(owners), device="cpu"), on_host == _ANY

@@ -1,7 +1,7 @@
-"""Rules by which the parts of a derived value become parts of its operands.
+"""Turns the parts of a derived value into parts of its operands, by a rule for each operation.
 
-A rule that does not apply gives none. The first three keep an outer product.
-The last two take a small value's explicit gradients, (samples, outputs, *shape).
+A rule yields (operand, part) pairs, and none if it does not apply. The first three keep an outer
+product. The last two take a small value's explicit gradients, (samples, outputs, *shape).
 """
 
 import math
@@ -31,7 +31,7 @@ def through_sum(value: Shared, outer: Outer) -> _Carried:
 
 
 def through_low_rank(value: Shared, outer: Outer) -> _Carried:
-    """A low-rank weight, say."""
+    """Take an outer product back through a matrix product, such as a low-rank weight A B."""
     (down, along), (left, right), node = outer.sides, value.operands, value.node
     a, b = saved(node, "self") if right else None, saved(node, "mat2") if left else None
     if all(other is None or other.layout == torch.strided for other in (a, b)):
@@ -42,7 +42,7 @@ def through_low_rank(value: Shared, outer: Outer) -> _Carried:
 
 
 def through_scaling(value: Shared, outer: Outer) -> _Carried:
-    """A matrix whose rows, or columns, or both alike, are multiplied or divided."""
+    """Take an outer product back through a scaling by rows, by columns or by one number."""
     node, divides = value.node, value.kind == "Div"
     full = [view is not None and view.shape == value.shape for view in value.operands]
     if len(full) != 2 or sum(full) != 1 or (divides and not (full[0] and not rounds(node))):
@@ -66,6 +66,7 @@ def through_scaling(value: Shared, outer: Outer) -> _Carried:
 
 
 def through_node(value: Shared, gradients: Tensor) -> Iterator[tuple[View, Part]]:
+    """Take gradients back through one autograd node, by calling it under vmap."""
     live = [(i, view) for i, view in enumerate(value.operands) if view]
 
     def step(gradient: Tensor) -> list[Tensor]:
@@ -85,6 +86,7 @@ def through_node(value: Shared, gradients: Tensor) -> Iterator[tuple[View, Part]
 
 
 def through_product(value: Shared, gradients: Tensor, meter: Meter) -> Iterator[tuple[View, Part]]:
+    """Take gradients back through a matrix product, as outer products where those cost less."""
     node, ((left, left_name), (right, right_name)) = value.node, PRODUCTS[value.kind]
     if gradients.ndim == 3:  # A vector is a column.
         gradients = gradients.unsqueeze(3)

@@ -1,4 +1,4 @@
-"""The places where a shared value meets the data, and the factors that can be read there."""
+"""Reads factors at the sites: the graph's nodes where a value that samples share meets the data."""
 
 import math
 from collections.abc import Callable
@@ -37,9 +37,8 @@ _RECURRENT_CELLS = ("ThnnFusedLstmCell", "ThnnFusedGruCell")
 
 
 class Site(NamedTuple):
-    """The view's gradient from this node is `backprops(gradient)ᵀ features`, summed over rows.
-    Which sample each row belongs to is not known yet.
-    """
+    """Describes one use of a shared value. Its gradient there is `backprops(gradient)ᵀ features`,
+    summed over rows. Which sample each row belongs to is not known yet."""
 
     node: Any
     view: View
@@ -58,7 +57,7 @@ class Site(NamedTuple):
         return math.prod(n for axis, n in enumerate(self.shape) if axis not in self.axes)
 
     def backprops(self, gradient: Tensor) -> Tensor:
-        """(rows, out), from the gradient with respect to the node's value."""
+        """Return the backprops, (rows, out), from the gradient by the node's value."""
         if callable(self.gain):
             gradient = self.gain(gradient)
         elif isinstance(self.gain, Tensor) or self.gain != 1:
@@ -73,7 +72,7 @@ class Site(NamedTuple):
 def read_site(
     view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...]
 ) -> Site | None:
-    """None if the gradient has no factored form here."""
+    """Return the site where `view` enters `node`, or None if its gradient has no factored form."""
     site = Site(node, view, shape, ())
     if kind in PRODUCTS and operand >= PRODUCTS[kind][0][0]:
         return _product(site, kind, operand)
@@ -104,7 +103,7 @@ def read_site(
 
 
 def _cell_bias(site: Site, operand: int) -> Site | None:
-    """The cell adds each bias to a product, operand 0 or 1, so that product's node is its site."""
+    """Return the site of a recurrent cell's bias: the product, operand 0 or 1, that it joins."""
     product, output = site.node.next_functions[operand - 3]
     if product is None or output != 0:
         return None
@@ -124,13 +123,13 @@ def _call(node: Any, gradient: Tensor, operand: int) -> Tensor:
 
 
 def _broadcast(site: Site, gain: Any) -> Site:
-    """A bias or a gain."""
+    """Complete the site of a value that is broadcast over the data, such as a bias or a gain."""
     shift = len(site.shape) - len(site.view.shape)
     return site._replace(axes=tuple(a + shift for a in long_axes(site.view.shape)), gain=gain)
 
 
 def _features(node: Any, name: str) -> Tensor:
-    """What the graph did not compute may be the user's own memory, and change later."""
+    """Return a saved input, copied if it may be the user's own memory and change later."""
     own = saved(node, name)
     return own.detach() if own.grad_fn and base_of(own) is None else own.detach().clone()
 
@@ -161,7 +160,7 @@ def _product(site: Site, kind: str, operand: int) -> Site | None:
 
 
 def _normalisation(site: Site, kind: str, operand: int) -> Site | None:
-    """Its gain or its bias. The gain multiplies the normalised input."""
+    """Complete the site of a normalisation's bias, or of its gain on the normalised input."""
     node, rank = site.node, len(site.shape)
     by_layer = kind in LAYER_NORMS
     site = site._replace(axes=tuple(range(rank - len(site.view.shape), rank)) if by_layer else (1,))
@@ -184,7 +183,7 @@ def _normalisation(site: Site, kind: str, operand: int) -> Site | None:
 
 
 def _convolution(site: Site) -> Site | None:
-    """A linear layer that is applied to every patch."""
+    """Complete the site of a convolution's weight, as a linear layer on every patch."""
     node = site.node
     if saved(node, "groups") != 1 or saved(node, "transposed") or site.view.origin.dtype.is_complex:
         return None

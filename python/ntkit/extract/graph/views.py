@@ -1,4 +1,4 @@
-"""Values that all samples share, and the operations that only rearrange or rescale one."""
+"""Follows values that all samples share through operations that only rearrange or rescale them."""
 
 import math
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ TRANSPOSES = ("T", "Transpose", "Permute")
 
 @dataclass(eq=False)
 class Shared:
-    """A parameter, or a value that is derived from parameters before it meets the data."""
+    """Stands for a parameter, or a value derived from parameters before it meets the data."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -33,7 +33,7 @@ class Shared:
 
 
 class View(NamedTuple):
-    """A graph node whose value is `scale` times a shared value, in some shape."""
+    """Describes a graph node whose value is `scale` times a shared value, in some shape."""
 
     origin: Shared
     shape: tuple[int, ...]
@@ -55,7 +55,7 @@ def long_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def follow(view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...]) -> View | None:
-    """What `node` makes of `view`, its only differentiable operand, if that is a view again."""
+    """Return what `node` makes of `view`, its only shared operand, or None if that is no view."""
     if kind in TRANSPOSES:
         return _transposed(view, axis_order(node, kind, len(shape)), shape)
     if view.repeated:
@@ -96,7 +96,7 @@ def _transposed(view: View, order: list[int], shape: tuple[int, ...]) -> View | 
 
 
 def other_operand(node: Any, operand: int) -> Any:
-    """The tensor or number that a Mul or Div node saved beside the given operand."""
+    """Return the tensor or number that a Mul or Div node saved beside the given operand."""
     return saved(node, "other" if operand == 0 else "self")
 
 

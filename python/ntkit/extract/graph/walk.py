@@ -1,4 +1,4 @@
-"""One walk over an autograd graph, which accounts for every path to every parameter."""
+"""Walks an autograd graph once, and accounts for every path to every parameter."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -44,7 +44,8 @@ class Graph:
 def read_graph(
     output: Tensor, samples: int, selected: Callable[[Tensor], bool], derived: Collection[Any] = ()
 ) -> Graph:
-    """`derived` holds doubtful nodes that have been found not to meet the data."""
+    """Find the sites and derived values between `output` and the `selected` parameters. `derived`
+    holds doubtful nodes that have been found not to meet the data."""
     graph = Graph()
     if output.grad_fn is None:
         if output.requires_grad and selected(output):
@@ -125,7 +126,7 @@ def read_graph(
 def _needs_no_data(
     kind: str, shape: tuple[int, ...], shared: dict[int, View], operands: list[Edge], samples: int
 ) -> bool:
-    """A guess that saves a numerical test, for the likes of `1 + gain`. A wrong one costs time."""
+    """Guess whether a node, such as `1 + gain`, holds no data. A wrong guess only costs time."""
     if kind not in ELEMENTWISE or any(n % max(samples, 1) == 0 for n in long_shape(shape) or (1,)):
         return False
     size = math.prod(shape)
@@ -140,7 +141,7 @@ def _keeps_rows(node: Any, kind: str, shape: tuple[int, ...], samples: int, last
 
 
 def _operands_first(root: Any) -> Iterator[tuple[Any, list[Edge]]]:
-    """Each node once, after its operands. A loop, because graphs outgrow Python's stack."""
+    """Yield each node once, after its operands. It loops, as graphs outgrow Python's stack."""
     seen = {None}
     stack: list[tuple[Any, list[Edge] | None]] = [(root, None)]
     while stack:
