@@ -35,6 +35,10 @@ def contraction(function: Callable[[Values, Tensor], Tensor], values: Values, x:
     return sum(j.reshape(len(x), -1) @ j.reshape(len(x), -1).T for j in gradients.values())
 
 
+def output_at(net: nn.Module, values: Values, point: Tensor) -> Tensor:
+    return functional_call(net, values, point[None])[0, 0]
+
+
 def traits(dtype: torch.dtype) -> Iterator[Row]:
     plain = rivals.models(rivals.network(dtype))["hand-written"]
     scalar, normalised, weight_norm = (copy.deepcopy(plain) for _ in range(3))
@@ -46,12 +50,8 @@ def traits(dtype: torch.dtype) -> Iterator[Row]:
 
     x = rivals.points(4096, dtype)
     for name, net in models.items():
-        single = partial(
-            lambda net, values, point: functional_call(net, values, point[None])[0, 0], net
-        )
-        require_agreement(
-            ntkit.ntk(net, x)[:64, :64], contraction(single, rivals.detached(net), x[:64]), name
-        )
+        expected = contraction(partial(output_at, net), rivals.detached(net), x[:64])
+        require_agreement(ntkit.ntk(net, x)[:64, :64], expected, name)
     calls = {name: partial(ntkit.ntk, net, x) for name, net in {**models, "plain": plain}.items()}
     seconds = median_seconds(calls, rounds=9)
     ratios = {name: seconds[name] / seconds["plain"] for name in models}
@@ -60,15 +60,13 @@ def traits(dtype: torch.dtype) -> Iterator[Row]:
 
 def pinn(dtype: torch.dtype) -> Iterator[Row]:
     net, x = ntkit.MLP([2, 128, 128, 128, 1], "sin", dtype=dtype), rivals.points(1024, dtype)
+    u = partial(output_at, net)
 
     def laplacian(x: Tensor) -> Tensor:
         x = x.requires_grad_()
         (slopes,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
         seconds = (torch.autograd.grad(slope.sum(), x, create_graph=True)[0] for slope in slopes.T)
         return sum(second[:, axis] for axis, second in enumerate(seconds))
-
-    def u(values: Values, point: Tensor) -> Tensor:
-        return functional_call(net, values, point[None])[0, 0]
 
     def forward_twice(values: Values, point: Tensor) -> Tensor:
         def along(axis: Tensor) -> Tensor:
