@@ -1,4 +1,4 @@
-"""Models that are not plain chains, a PDE residual, and the call of PyTorch's NTK tutorial."""
+"""Times models that are not plain chains, a PDE residual, and PyTorch's NTK tutorial's call."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,8 +11,9 @@ from torch.nn.utils import parametrizations
 
 import ntkit
 import rivals
-from harness import Row, require_agreement
+from harness import judged, require_agreement
 from ntkit.bench.meters import median_seconds
+from ntkit.bench.report import Row
 from ntkit.compat.torch_func import empirical_ntk_jacobian_contraction
 
 Values = dict[str, Tensor]
@@ -29,16 +30,16 @@ class LearntFrequency(nn.Module):
 
 
 def contraction(function: Callable[[Values, Tensor], Tensor], values: Values, x: Tensor) -> Tensor:
-    """Per-sample gradients of a scalar function, formed once."""
+    """Return a scalar function's kernel from its per-sample gradients, which are formed once."""
     gradients = vmap(grad(function), (None, 0))(values, x)
     return sum(j.reshape(len(x), -1) @ j.reshape(len(x), -1).T for j in gradients.values())
 
 
-def detached(net: nn.Module) -> Values:
-    return {name: parameter.detach() for name, parameter in net.named_parameters()}
+def output_at(net: nn.Module, values: Values, point: Tensor) -> Tensor:
+    return functional_call(net, values, point[None])[0, 0]
 
 
-def traits(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def traits(dtype: torch.dtype) -> Iterator[Row]:
     plain = rivals.models(rivals.network(dtype))["hand-written"]
     scalar, normalised, weight_norm = (copy.deepcopy(plain) for _ in range(3))
     scalar[1] = LearntFrequency(scalar[1].linear)
@@ -49,29 +50,23 @@ def traits(dtype: torch.dtype, label: str) -> Iterator[Row]:
 
     x = rivals.points(4096, dtype)
     for name, net in models.items():
-        single = partial(
-            lambda net, values, point: functional_call(net, values, point[None])[0, 0], net
-        )
-        require_agreement(
-            ntkit.ntk(net, x)[:64, :64], contraction(single, detached(net), x[:64]), name
-        )
+        expected = contraction(partial(output_at, net), rivals.detached(net), x[:64])
+        require_agreement(ntkit.ntk(net, x)[:64, :64], expected, name)
     calls = {name: partial(ntkit.ntk, net, x) for name, net in {**models, "plain": plain}.items()}
     seconds = median_seconds(calls, rounds=9)
     ratios = {name: seconds[name] / seconds["plain"] for name in models}
-    yield Row("N = 4096: time over the plain network's", label, 3, ratios, seconds, at_most=True)
+    yield from judged("N = 4096: time over the plain network's", dtype, 3, ratios, seconds, True)
 
 
-def pinn(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def pinn(dtype: torch.dtype) -> Iterator[Row]:
     net, x = ntkit.MLP([2, 128, 128, 128, 1], "sin", dtype=dtype), rivals.points(1024, dtype)
+    u = partial(output_at, net)
 
     def laplacian(x: Tensor) -> Tensor:
         x = x.requires_grad_()
         (slopes,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
         seconds = (torch.autograd.grad(slope.sum(), x, create_graph=True)[0] for slope in slopes.T)
         return sum(second[:, axis] for axis, second in enumerate(seconds))
-
-    def u(values: Values, point: Tensor) -> Tensor:
-        return functional_call(net, values, point[None])[0, 0]
 
     def forward_twice(values: Values, point: Tensor) -> Tensor:
         def along(axis: Tensor) -> Tensor:
@@ -84,16 +79,18 @@ def pinn(dtype: torch.dtype, label: str) -> Iterator[Row]:
         "reverse twice": lambda values, point: jacrev(grad(u, 1), 1)(values, point).trace(),
         "forward twice": forward_twice,
     }
-    calls = {name: partial(contraction, route, detached(net), x) for name, route in routes.items()}
+    calls = {
+        name: partial(contraction, route, rivals.detached(net), x) for name, route in routes.items()
+    }
     calls["ntkit"] = partial(ntkit.ntk, laplacian, x)
     for name in routes:
         require_agreement(calls["ntkit"](), calls[name](), "K_rr")
     seconds = median_seconds(calls, rounds=5)
     ratios = {"K_rr": min(seconds[name] for name in routes) / seconds["ntkit"]}
-    yield Row("N = 1024: against the best torch.func", label, 5, ratios, seconds)
+    yield from judged("N = 1024: against the best torch.func", dtype, 5, ratios, seconds)
 
 
-def tutorial(dtype: torch.dtype, label: str) -> Iterator[Row]:
+def tutorial(dtype: torch.dtype) -> Iterator[Row]:
     net, x = rivals.models(rivals.network(dtype))["hand-written"], rivals.points(1024, dtype)
 
     def single(values: Values, point: Tensor) -> Tensor:
@@ -102,7 +99,7 @@ def tutorial(dtype: torch.dtype, label: str) -> Iterator[Row]:
     def as_taught(
         function: Callable[..., Tensor], values: Values, x1: Tensor, x2: Tensor
     ) -> Tensor:
-        """Each side's Jacobian, and one einsum for each parameter."""
+        """Form each side's Jacobian, and contract them with one einsum for each parameter."""
         left, right = (
             vmap(jacrev(function), (None, 0))(values, side).values() for side in (x1, x2)
         )
@@ -111,19 +108,15 @@ def tutorial(dtype: torch.dtype, label: str) -> Iterator[Row]:
 
     ratios, raw = {}, {}
     for name, other in {"x2 = x1": x, "another x2": -x}.items():
-        arguments = single, detached(net), x, other
+        arguments = single, rivals.detached(net), x, other
         ours, rival = (
             partial(f, *arguments) for f in (empirical_ntk_jacobian_contraction, as_taught)
         )
         require_agreement(ours(), rival(), "the tutorial's call")
-        rounds = [
-            median_seconds({"rival": rival}, 1) | median_seconds({"ours": ours}, 1, 9)
-            for _ in range(3)
-        ]
-        seconds = {key: sorted(one[key] for one in rounds)[1] for key in rounds[0]}
+        seconds = median_seconds({"rival": rival, "ours": ours}, rounds=3, repeats={"ours": 9})
         ratios[name] = seconds["rival"] / seconds["ours"]
         raw |= {f"{name}: {key}": value for key, value in seconds.items()}
-    yield Row("N = 1024: against the tutorial's call", label, 100, ratios, raw)
+    yield from judged("N = 1024: against the tutorial's call", dtype, 100, ratios, raw)
 
 
 PARTS = (traits, pinn, tutorial)

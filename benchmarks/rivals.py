@@ -1,4 +1,4 @@
-"""The benchmark's network, written three ways, and its kernel from torch.func."""
+"""Builds the benchmark's network in three ways, and computes its kernel with torch.func."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -33,18 +33,21 @@ def points(n: int, dtype: torch.dtype) -> Tensor:
 
 
 def models(net: ntkit.MLP) -> dict[str, Callable[[Tensor], Tensor]]:
-    """One network as users bring it. The function is what forces a capture of the graph."""
+    """Return the network in three forms that users bring. The function forces a graph capture."""
     *hidden, last = net.layers
     by_hand = nn.Sequential(*map(Sine, hidden), last)
     return {"MLP": net, "hand-written": by_hand, "function": lambda x: by_hand(x)}
 
 
+def detached(net: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter.detach() for name, parameter in net.named_parameters()}
+
+
 def jacobian_contraction(net: ntkit.MLP, x: Tensor) -> Tensor:
-    """Per-sample Jacobians from torch.func, formed once and contracted with themselves."""
-    parameters = {name: p.detach() for name, p in net.named_parameters()}
+    """Return the kernel from torch.func's per-sample Jacobians, which are formed once."""
 
     def one_sample(values: dict[str, Tensor], point: Tensor) -> Tensor:
         return torch.func.functional_call(net, values, (point[None],))[0]
 
-    jacobians = torch.func.vmap(torch.func.jacrev(one_sample), (None, 0))(parameters, x)
+    jacobians = torch.func.vmap(torch.func.jacrev(one_sample), (None, 0))(detached(net), x)
     return sum(j.flatten(1) @ j.flatten(1).T for j in jacobians.values())

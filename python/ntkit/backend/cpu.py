@@ -1,4 +1,4 @@
-"""The `cpu` backend: the native kernels, and the only importer of their extension."""
+"""The `cpu` backend calls the native kernels. No other module imports their extension."""
 
 import os
 from collections.abc import Sequence
@@ -69,22 +69,16 @@ class CpuBackend(Backend):
     def assemble(
         self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress = None
     ) -> None:
-        if is_thin(out) and out.numel() <= _THIN_ENTRIES and out.dtype == torch.float32:
-            wide = torch.empty_like(out, dtype=torch.float64)
-            self._assemble(terms, wide, symmetric, progress)
-            out.copy_(wide)
-        else:
-            self._assemble(terms, out, symmetric, progress)
-
-    def _assemble(
-        self, terms: Sequence[Term], out: Tensor, symmetric: bool, progress: Progress
-    ) -> None:
+        widen = is_thin(out) and out.numel() <= _THIN_ENTRIES and out.dtype == torch.float32
+        total = torch.empty_like(out, dtype=torch.float64) if widen else out
         arrays = []
         for (f, g), (f_right, g_right), offset in terms:
             ours = f.numpy(), g.numpy()
             theirs = ours if f is f_right and g is g_right else (f_right.numpy(), g_right.numpy())
             arrays.append((ours[0], theirs[0], offset, ours[1], theirs[1]))
-        _native.assemble(arrays, out.numpy(), symmetric, self.isa, self._threads, progress)
+        _native.assemble(arrays, total.numpy(), symmetric, self.isa, self._threads, progress)
+        if widen:
+            out.copy_(total)
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         # Not torch's product, whose bits depend on the thread count and which Ctrl-C cannot stop.
@@ -135,8 +129,8 @@ def _share_out(
 
 
 def _copies_fit(products: Sequence[Any]) -> bool:
-    """In a pull, each thread has its own matrices, padded to whole tiles, and its scratch. These
-    are upper bounds on what csrc/cpu/products.cpp allocates."""
+    """Return whether a native vjp's buffers fit in memory. Each thread has its own matrices, padded
+    to whole tiles, and scratch. These bound what csrc/cpu/products.cpp allocates."""
     each, factors = 0, 0
     for near, far, matrices in products:
         k, a, b = matrices.shape

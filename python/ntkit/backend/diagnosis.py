@@ -1,4 +1,4 @@
-"""What was built, what this machine has, and whether the kernels give the right answers on it."""
+"""Finds what was built, what this machine has, and whether the kernels are right on it."""
 
 import dataclasses
 import platform
@@ -19,7 +19,7 @@ def versions() -> dict[str, str]:
 
 
 def diagnose() -> dict[str, Any]:
-    """Plain data; docs/command.md lists the keys. Runs every self-check on every GPU."""
+    """Run every self-check on every GPU, and return a report. docs/command.md lists its keys."""
     try:
         build = gpu.describe_build(gpu.extension())
     except gpu.Unusable:
@@ -27,6 +27,7 @@ def diagnose() -> dict[str, Any]:
     statuses = backends()
     cards = [_examine(index) for index in range(torch.cuda.device_count())]
     sound = all(card["obstacle"] is None and not any(card["failures"].values()) for card in cards)
+    usable = statuses["cpu"].usable and (statuses["cuda"].usable or not cards)
     return {
         **versions(),
         "torch_cuda": torch.version.cuda,
@@ -34,10 +35,7 @@ def diagnose() -> dict[str, Any]:
         "cuda_build": build,
         "backends": {name: dataclasses.asdict(status) for name, status in statuses.items()},
         "gpus": cards,
-        "healthy": not lacks
-        and statuses["cpu"].usable
-        and sound
-        and (statuses["cuda"].usable or not cards),
+        "healthy": not lacks and usable and sound,
     }
 
 

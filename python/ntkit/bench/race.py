@@ -1,10 +1,9 @@
-"""One shape's contenders: checked against float64, and then timed in turns."""
+"""Checks several methods against float64 on one problem, and then times them in turns."""
 
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -15,12 +14,13 @@ from torch import Tensor
 from ntkit.arrays import dtype_name
 from ntkit.bench import plain
 from ntkit.bench.meters import Gemms, compare, finished, median_seconds, with_peak
+from ntkit.bench.report import OURS, Row
 from ntkit.bench.shapes import Shape
 from ntkit.kernel.function import ntk
 from ntkit.memory import free_bytes, ran_out_of_memory
 from ntkit.networks.mlp import MLP
 
-OURS, BLOCKED, FORMULA = "ntkit", "torch, blocked", "torch, as written"
+BLOCKED, FORMULA = "torch, blocked", "torch, as written"
 OUT_OF_MEMORY, DISAGREES = "out of memory", "disagrees with float64"
 _CHECKED = 48  # Samples on each side.
 _TURN = 0.25  # Seconds that a short call is repeated for.
@@ -41,7 +41,7 @@ class Problem:
         return Problem(shape, net, x[: shape.n], x[shape.n :] if shape.m else None)
 
     def expected(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Some rows and columns, spread over the whole kernel, and their entries in float64."""
+        """Return some rows and columns, spread over the kernel, and their entries in float64."""
         each = self.shape.rows_per_sample
         sides = self.x1, self.x1 if self.x2 is None else self.x2
         chosen = [torch.linspace(0, len(x) - 1, _CHECKED).round().long() for x in sides]
@@ -52,7 +52,7 @@ class Problem:
 
 
 class Trial(NamedTuple):
-    """A first call."""
+    """Holds the sampled entries, time and peak memory of a contender's first call."""
 
     entries: Tensor
     seconds: float
@@ -61,29 +61,19 @@ class Trial(NamedTuple):
 
 
 class Excused(Exception):
-    """A contender cannot run this problem, and why."""
+    """A contender cannot run this problem. The message says why."""
 
 
 class Contender(Protocol):
     def trial(self, rows: Tensor, columns: Tensor) -> Trial: ...
 
     def __call__(self) -> object:
-        """Computes the kernel. One that is timed elsewhere returns its seconds."""
-
-
-@contextmanager
-def _excusing() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if ran_out_of_memory(error):
-            raise Excused(OUT_OF_MEMORY) from error
-        raise
+        """Compute the kernel. A contender that is timed in another process returns its seconds."""
 
 
 @dataclass
 class Local:
-    """A contender in this process."""
+    """Runs a contender in this process."""
 
     call: Callable[[], Tensor]
     device: torch.device
@@ -98,8 +88,12 @@ class Local:
         return Trial(kernel[rows[:, None], columns].cpu(), seconds, peak)
 
     def __call__(self) -> Tensor:
-        with _excusing():
+        try:
             return finished(self.call, self.device)()
+        except (MemoryError, RuntimeError) as error:
+            if ran_out_of_memory(error):
+                raise Excused(OUT_OF_MEMORY) from error
+            raise
 
 
 def local_contenders(problem: Problem) -> dict[str, Contender]:
@@ -118,7 +112,7 @@ def local_contenders(problem: Problem) -> dict[str, Contender]:
 
 
 def _best_tile(problem: Problem) -> int:
-    """Tried on a part of the problem."""
+    """Return the fastest of three tile sizes for `plain.blocked`, on a part of the problem."""
     shape, x1, x2 = problem.shape, problem.x1, problem.x2
     tiles = (256, 512, 1024) if x1.device.type == "cpu" else (2048, 4096, 8192)
     samples = 2 * tiles[-1] // shape.rows_per_sample
@@ -132,14 +126,14 @@ def _best_tile(problem: Problem) -> int:
     return int(min(seconds, key=seconds.__getitem__))
 
 
-def _recording(contender: Contender, row: dict[str, Any]) -> Callable[[], object]:
-    """One that drops out while it is timed leaves the cause in its row, and the rest go on."""
+def _recording(contender: Contender, row: Row) -> Callable[[], object]:
+    """Wrap a contender so that, if it drops out, its row says why and the others go on."""
 
     def call() -> object:
         try:
-            return None if row["status"] else contender()
+            return None if row.status else contender()
         except Excused as cause:
-            row["status"] = str(cause)
+            row.status = str(cause)
             return None
 
     return call
@@ -151,27 +145,25 @@ def race(
     contenders: Mapping[str, Contender],
     rounds: int,
     slow: float = math.inf,
-) -> list[dict[str, Any]]:
-    """A row for each contender. A rival whose first call took over `slow` seconds is timed only
-    once more, and the better time counts."""
+) -> list[Row]:
+    """Check and time the contenders, and return a row for each. A rival whose first call took over
+    `slow` seconds is timed only once more, and the better time counts."""
     shape, dtype = problem.shape, problem.x1.dtype
     rows, columns, expected = problem.expected()
     results, first = {}, {}
     for method, contender in contenders.items():
-        row: dict[str, Any] = {"shape": name, "dtype": dtype_name(dtype), "method": method}
-        row |= dict.fromkeys(("seconds", "peak_bytes", "error", "share_of_gemm", "status"))
-        results[method] = row
+        results[method] = row = Row(name, dtype_name(dtype), method)
         try:
             trial = contender.trial(rows, columns)
         except Excused as cause:
-            row["status"] = str(cause)
+            row.status = str(cause)
             continue
-        error, agrees = compare(trial.entries, expected, dtype)
-        row |= {"peak_bytes": trial.peak_bytes, "error": error, **trial.remarks}
+        row.error, agrees = compare(trial.entries, expected, dtype)
+        row.peak_bytes, row.details = trial.peak_bytes, dict(trial.remarks)
         if agrees:
             first[method] = trial.seconds
         else:
-            row["status"] = DISAGREES
+            row.status = DISAGREES
 
     gemms = Gemms(dtype, problem.x1.device)
     calls = {method: _recording(contenders[method], results[method]) for method in first}
@@ -179,12 +171,10 @@ def race(
     repeats = {method: min(math.ceil(_TURN / seconds), 50) for method, seconds in first.items()}
     seconds = median_seconds(calls | gemms.calls, rounds, repeats | dict.fromkeys(gemms.calls, 2))
     seconds |= {method: min(t, first[method]) for method, t in median_seconds(once, 1).items()}
-    for method in (method for method in first if not results[method]["status"]):
-        rate = shape.operations / seconds[method]
-        results[method] |= {"seconds": seconds[method], "share_of_gemm": rate / gemms.rate(seconds)}
-    common = {
-        "operations": shape.operations,
-        "bytes": shape.numbers * dtype.itemsize,
-        "gemm_rate": gemms.rate(seconds),
-    }
-    return [row | common for row in results.values()]
+    rate, written = gemms.rate(seconds), shape.numbers * dtype.itemsize
+    for method, row in results.items():
+        row.details |= {"operations": shape.operations, "bytes": written, "gemm_rate": rate}
+        if not row.status:
+            row.seconds = seconds[method]
+            row.share_of_gemm = shape.operations / row.seconds / rate
+    return list(results.values())

@@ -1,4 +1,4 @@
-"""The `ntkit` command. Nothing here imports torch until a subcommand runs."""
+"""Runs the `ntkit` command. Nothing here imports torch until a subcommand runs."""
 
 import argparse
 import os
@@ -11,6 +11,8 @@ from typing import NoReturn
 from ntkit import __version__
 from ntkit.cli import bench, doctor, kernel, spectrum, study
 from ntkit.errors import NTKError
+
+_CALLERS = ("ntk", "MLP", "grid", "Kernel", "top_eigenpairs", "spectral_density")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,6 +29,7 @@ def _budget(size: float | None) -> AbstractContextManager[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status. ntkit's errors print one line and give 2."""
     parser = _Parser(prog="ntkit", description="Neural tangent kernels of coordinate networks.")
     parser.add_argument("--version", action="version", version=f"ntkit {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
@@ -42,23 +45,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not (isinstance(error, NTKError) or ran_out_of_memory(error)):
             raise
         message = " ".join(str(error).splitlines()) or "out of memory."
-        for caller in (
-            "ntk",
-            "MLP",
-            "grid",
-            "Kernel",
-            "top_eigenpairs",
-            "spectral_density",
-            options.command,
-            getattr(options, "study", "ntk"),
-        ):
+        for caller in (*_CALLERS, options.command, getattr(options, "study", "ntk")):
             message = message.removeprefix(f"{caller}: ")
         print(f"ntkit {options.command}: {message}", file=sys.stderr)
         return 2
 
 
 def run() -> NoReturn:
-    """The installed command."""
+    """Set up signals and streams for the installed command, run `main`, and exit."""
     # Python would hold Ctrl-C back until LAPACK returns, which can take minutes. No file is left
     # half written under its own name, so the process can simply end.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

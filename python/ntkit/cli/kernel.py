@@ -1,4 +1,4 @@
-"""`ntkit kernel`: its flags, and its report."""
+"""`ntkit kernel` writes a network's dense kernel to a .npy file."""
 
 import argparse
 import json
@@ -79,16 +79,13 @@ def _run(options: argparse.Namespace) -> None:
 
 @contextmanager
 def _ranks() -> Iterator["Ranks"]:
-    """Those that torchrun started. They exchange only a few words, so gloo will do on GPUs too."""
+    """Yield the ranks that torchrun started. They exchange little, so gloo will do on GPUs too."""
     from torch import distributed
 
     from ntkit.ranks import ranks_of
 
-    if (
-        "MASTER_ADDR" not in os.environ
-        or "RANK" not in os.environ
-        or int(os.environ.get("WORLD_SIZE", 1)) == 1
-    ):
+    launched = "MASTER_ADDR" in os.environ and "RANK" in os.environ
+    if not launched or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield ranks_of(None)
         return
     distributed.init_process_group("gloo")

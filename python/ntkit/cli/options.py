@@ -1,18 +1,20 @@
-"""Flags that several subcommands share, and how values are read and shown."""
+"""Defines the flags that several subcommands share, and parses their values."""
 
 import argparse
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from ntkit.io.results import aligned as aligned
 
 BUILT_IN_FLAGS = ("widths", "activation", "init", "bias", "wide_layer")
 
 
 class Noted(argparse.Action):
-    """Also notes in `given` that the flag was typed. A list may have commas, spaces or both."""
+    """Stores a flag's value, and notes in `given` that it was typed. Lists are joined into one."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         if self.nargs == "+":
@@ -91,6 +93,8 @@ def positive_real(text: str) -> float:
 
 
 def listed(read: Callable[[str], Any], expected: str) -> Callable[[str], list[Any]]:
+    """Return a parser of comma-separated values, each of which is parsed by `read`."""
+
     def read_all(text: str) -> list[Any]:
         parts = [part.strip() for part in text.split(",")]
         try:
@@ -114,8 +118,3 @@ def _size(text: str) -> float:
 
 def say(step: str) -> None:
     print(step, file=sys.stderr, flush=True)
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

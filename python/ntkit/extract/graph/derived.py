@@ -25,17 +25,11 @@ from ntkit.extract.meter import Meter
 from ntkit.extract.selection import Found
 from ntkit.jacobian.merging import consolidate
 from ntkit.jacobian.parts import Dense, Outer, Part, Projected, add_up, along_rows, unit_rows
-from ntkit.torch_internals import (
-    results_of,
-    saved,
-    saved_index,
-)
+from ntkit.torch_internals import results_of, saved, saved_index
 
 _SMALL = 8  # A value is small if the parameters behind it are this many times as large.
-_MATRIX_PRODUCTS = ("Mm", "Addmm", "Mv", "Addmv")
-_ONE_STEP = (ROW_WISE | ELEMENTWISE | {*PARTS, "Stack", "Sum", "Mean", "Expand"}) - {
-    *_MATRIX_PRODUCTS
-}
+_MATRIX_PRODUCTS = {"Mm", "Addmm", "Mv", "Addmv"}
+_ONE_STEP = {*ROW_WISE, *ELEMENTWISE, *PARTS, "Stack", "Sum", "Mean", "Expand"} - _MATRIX_PRODUCTS
 _OUTER_RULES = {
     "Add": rules.through_sum,
     "Sub": rules.through_sum,
@@ -78,7 +72,7 @@ class Carrier:
         return {key: Found(leaves[key], own, key in explicit) for key, own in parts.items()}
 
     def _carry(self, value: Shared, parts: list[Part]) -> bool:
-        """Return whether a rule took them."""
+        """Take the parts back to the value's operands by a rule, and return whether one applied."""
         views = [view for view in value.operands if view]
         if any(view.repeated or view.origin.dtype.is_complex for view in views):
             return False
@@ -98,7 +92,7 @@ class Carrier:
         return self._add_all(pair for outer in outers for pair in rule(value, outer))
 
     def _add_all(self, carried: Iterable[tuple[View | None, Part]]) -> bool:
-        """Return whether there were any. A view of None is a constant, which takes nothing."""
+        """Add each part to its view, and return whether there were any. None is a constant."""
         pairs = list(carried)
         for view, part in pairs:
             if view is not None:
@@ -106,7 +100,7 @@ class Carrier:
         return bool(pairs)
 
     def _carry_weight_norm(self, value: Shared, outers: list[Outer]) -> bool:
-        """The weight is g v / |v|, row by row."""
+        """Take the parts of a weight g v / |v| back to g and v, and return whether that worked."""
         node, (v_view, g_view) = value.node, value.operands
         if saved_index(node, "dim") != 0 or value.shape[0] == 1:
             return False
@@ -145,6 +139,7 @@ class Carrier:
         return self._add_all(rules.through_node(value, gradients))
 
     def _write_out(self, value: Shared, parts: list[Part], leaves: list[Tensor]) -> None:
+        """Expand the parts, and let autograd take them back to the leaves as dense gradients."""
         samples, outputs, _ = parts[0].backprops.shape
         meter, sizes = self._meter, [real_size(leaf) for leaf in leaves]
         meter.reserve(outputs * sum(sizes))

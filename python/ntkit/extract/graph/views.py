@@ -1,4 +1,4 @@
-"""Values that all samples share, and the operations that only rearrange or rescale one."""
+"""Follows values that all samples share through operations that only rearrange or rescale them."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ntkit.torch_internals import (
-    rounds,
-    saved,
-    saved_index,
-)
+from ntkit.torch_internals import rounds, saved, saved_index
 
 RESHAPES = frozenset(
     {"Alias", "Clone", "ReshapeAlias", "Squeeze", "ToCopy", "UnsafeView", "Unsqueeze", "View"}
@@ -21,7 +17,7 @@ TRANSPOSES = ("T", "Transpose", "Permute")
 
 @dataclass(eq=False)
 class Shared:
-    """A parameter, or a value that is derived from parameters before it meets the data."""
+    """Stands for a parameter, or a value derived from parameters before it meets the data."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -37,7 +33,7 @@ class Shared:
 
 
 class View(NamedTuple):
-    """A graph node whose value is `scale` times a shared value, in some shape."""
+    """Describes a graph node whose value is `scale` times a shared value, in some shape."""
 
     origin: Shared
     shape: tuple[int, ...]
@@ -59,17 +55,15 @@ def long_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def follow(view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...]) -> View | None:
-    """What `node` makes of `view`, its only differentiable operand, if that is a view again."""
+    """Return what `node` makes of `view`, its only shared operand, or None if that is no view."""
     if kind in TRANSPOSES:
         return _transposed(view, axis_order(node, kind, len(shape)), shape)
     if view.repeated:
         same = (kind in RESHAPES or kind == "Expand") and shape[-2:] == view.shape[-2:]
         return view._replace(shape=shape) if same else None
     if long_shape(view.shape) != long_shape(shape):
-        if (
-            kind == "Expand"
-            and len(long_shape(view.shape)) == len(long_shape(view.shape[-2:])) == 2
-        ):
+        is_matrix = len(long_shape(view.shape)) == len(long_shape(view.shape[-2:])) == 2
+        if kind == "Expand" and is_matrix:
             return view._replace(shape=shape, repeated=True)
         return view._replace(shape=shape) if kind in RESHAPES and not view.flipped else None
     if kind in RESHAPES or kind == "Expand":
@@ -102,7 +96,7 @@ def _transposed(view: View, order: list[int], shape: tuple[int, ...]) -> View | 
 
 
 def other_operand(node: Any, operand: int) -> Any:
-    """The tensor or number that a Mul or Div node saved beside the given operand."""
+    """Return the tensor or number that a Mul or Div node saved beside the given operand."""
     return saved(node, "other" if operand == 0 else "self")
 
 
