@@ -28,6 +28,67 @@ NETWORKS = [
 ]
 
 
+def _few_hot(count):
+    def draw(n, width):
+        places = torch.rand(n, width).argsort(1)[:, :count]
+        return torch.zeros(n, width).scatter_(1, places, torch.randn(n, count))
+
+    return draw
+
+
+def _with_large_column(size, place):
+    def draw(n, width):
+        factor = torch.randn(n, width)
+        factor[:, place] *= size
+        return factor
+
+    return draw
+
+
+# Factors on which a plain float32 sum is nearly exact, or its error is that of a few entries. Each
+# takes a number of rows and a width, and draws from torch's global generator.
+UNEVEN = {
+    "one-hot": _few_hot(1),
+    "few-hot": _few_hot(8),
+    "binary": lambda n, width: (torch.rand(n, width) < 0.5).float(),
+    "sparse relu": lambda n, width: (torch.randn(n, width) - 2).relu(),
+    "cauchy": lambda n, width: torch.empty(n, width).cauchy_(),
+    "log-normal": lambda n, width: (2 * torch.randn(n, width)).exp(),
+    "large first column": _with_large_column(1000, 0),
+    "large last column": _with_large_column(30, -1),
+}
+
+
+def uneven_term(kind, symmetric, backprops, n=70, width=256, device="cpu"):
+    """Features of that kind, with one column of ordinary backprops or many of the same kind."""
+
+    def side():
+        g = UNEVEN[kind](n, width) if backprops == "alike" else torch.randn(n, 1)
+        return Side(UNEVEN[kind](n, width)[:, None].to(device), g[:, None].to(device))
+
+    left = side()
+    return Term(left, left if symmetric else side(), 1.0)
+
+
+def apart_term(ratio, n=70, width=256, device="cpu"):
+    """Each side's features are larger by `ratio` in the half where the other's are small."""
+    left, right = (Side(torch.randn(n, 1, width), torch.randn(n, 1, 64)) for _ in range(2))
+    left.features[..., : width // 2] *= ratio
+    right.features[..., width // 2 :] *= ratio
+    return map_factors(lambda factor: factor.to(device), [Term(left, right, 0.0)])[0]
+
+
+def random_terms(rows, widths, dtype=torch.float32, device="cpu"):
+    """Symmetric terms for (samples, outputs), whose outputs share their features. `widths` has a
+    pair for each term."""
+    terms = []
+    for f, g in widths:
+        shapes = (rows[0], 1, f), (*rows, g)
+        side = Side(*(torch.randn(shape, dtype=dtype).to(device) for shape in shapes))
+        terms.append(Term(side, side, 1.0))
+    return terms
+
+
 def odd_product(pick, stored, samples=None, device="cpu"):
     """Terms, their result's shape, and whether it is symmetric. `pick` chooses from a list."""
 

@@ -1,6 +1,6 @@
 # The CUDA extension. pyproject.toml passes these two settings on from the environment.
 set(NTKIT_CUDA AUTO CACHE STRING "AUTO builds the CUDA kernels if nvcc is found; ON insists; OFF")
-set(NTKIT_CUDA_ARCHITECTURES "75;80;89;90" CACHE STRING "Each as machine code; the last also as PTX")
+set(NTKIT_CUDA_ARCHITECTURES AUTO CACHE STRING "AUTO, or numbers: each as machine code, the last also as PTX")
 
 string(TOUPPER "${NTKIT_CUDA}" wanted)
 if(wanted MATCHES "^(OFF|0|NO|FALSE)$")
@@ -10,11 +10,18 @@ elseif(NOT wanted MATCHES "^(AUTO|ON|1|YES|TRUE|)$")
   message(FATAL_ERROR "NTKIT_CUDA must be AUTO, ON or OFF, not '${NTKIT_CUDA}'.")
 endif()
 
-string(REGEX REPLACE "[ ,]+" ";" architectures "${NTKIT_CUDA_ARCHITECTURES}")
+# AUTO stands for those that every supported nvcc knows, and for each newer one that this nvcc does.
+string(TOUPPER "${NTKIT_CUDA_ARCHITECTURES}" architectures)
+set(optional "")
+if(architectures MATCHES "^(AUTO|)$")
+  set(architectures 75 80 89 90)
+  set(optional 100 120)
+endif()
+string(REGEX REPLACE "[ ,]+" ";" architectures "${architectures}")
 string(REPLACE "." "" architectures "${architectures}")
 list(SORT architectures COMPARE NATURAL)
 if(NOT architectures MATCHES "^[0-9]+(;[0-9]+)*$" OR architectures MATCHES "^([0-6].|7[0-4])(;|$)")
-  message(FATAL_ERROR "NTKIT_CUDA_ARCHITECTURES must list numbers from 75 up, such as 80,90, not "
+  message(FATAL_ERROR "NTKIT_CUDA_ARCHITECTURES must be AUTO or list numbers from 75 up, such as 80,90, not "
                       "'${NTKIT_CUDA_ARCHITECTURES}'.")
 endif()
 
@@ -40,6 +47,12 @@ if(nvcc)
   elseif(CMAKE_CUDA_HOST_COMPILER)
     list(APPEND options -ccbin "${CMAKE_CUDA_HOST_COMPILER}")
   endif()
+  execute_process(COMMAND ${nvcc} ${options} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
+  foreach(number ${optional})
+    if(known MATCHES "sm_${number}([^0-9a-z]|$)")
+      list(APPEND architectures ${number})
+    endif()
+  endforeach()
   foreach(number ${architectures})
     list(APPEND options -gencode=arch=compute_${number},code=sm_${number})
   endforeach()
@@ -72,8 +85,10 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
-pybind11_add_module(_cuda csrc/cuda/module.cpp csrc/cuda/plan.cpp csrc/cuda/launch.cu)
+pybind11_add_module(_cuda csrc/cuda/module.cpp csrc/cuda/plan.cpp csrc/cuda/schedule.cpp
+                    csrc/cuda/launch.cu)
 list(JOIN architectures " " listed)
+message(STATUS "ntkit: CUDA kernels for ${listed}")
 set_source_files_properties(csrc/cuda/module.cpp PROPERTIES
                             COMPILE_DEFINITIONS NTKIT_CUDA_ARCHITECTURES="${listed}")
 set(flags --expt-relaxed-constexpr --threads=0 -Xptxas=--warn-on-spills -Xcompiler=-Wall,-Wextra)

@@ -1,102 +1,102 @@
-// The fused kernel: K = sum over terms of (F F'^T + offset) o (G G'^T), from two panels.
+// The fused kernel: K = sum over terms of (F F'^T + offset) o (G G'^T), with one block for a tile.
 //
-// A block owns one tile. Its threads hold three copies of it in registers: the stretch being
-// summed, the feature Gram and the total. The pipeline runs on from one Gram into the next without
-// draining.
+// With `kShares`, the feature Grams that outputs share have been stored by sample (slices.h), and
+// are read instead of multiplied. Where each row and column of the tile lies in a stored slice is
+// worked out once, and kept in shared memory after the pipeline's stages:
 //
-// A policy (policies/) says how a step is multiplied:
-//   Sum, Sums      the precision, and one thread's entries of a tile, as a 2-D array
-//   row, column    where entry [i][j] of that array lies in the tile
-//   pack           writes a quarter of one row's step to a cell
-//   multiply       adds half a step to a Gram
-//   kScaled        if set, `scale_for` picks each row's unit and `unscale` undoes it
+//     unsigned places[kRows + kColumns];
 #pragma once
 
-#include <type_traits>
-
-#include "cuda/arguments.h"
-#include "cuda/epilogue.h"
+#include "cuda/grams.h"
 #include "cuda/order.h"
-#include "cuda/pipeline.h"
 
 namespace ntkit::cuda {
 
 template <class Policy>
-constexpr auto kFusedSharedBytes =
-    static_cast<unsigned>(greater(Pipeline<Policy>::kBytes, Epilogue<Policy>::kBytes));
+constexpr auto kFusedSharedBytes = static_cast<unsigned>(greater(
+    Pipeline<Policy>::kBytes + 4 * (Policy::kRows + Policy::kColumns), Epilogue<Policy>::kBytes));
 
 template <class Policy>
-static constexpr TileGrid grid_of(const FusedArguments& arguments) {
-  const Rows &rows = arguments.result.rows, &columns = arguments.result.columns;
-  return {rows.samples * rows.outputs, columns.samples * columns.outputs, Policy::kRows,
-          Policy::kColumns, arguments.symmetric};
-}
-
-template <class Policy>
-NTKIT_DEVICE Tile own_tile(const FusedArguments& arguments) {
-  return tile_of_block(grid_of<Policy>(arguments), block_index());
-}
-
-// Calls `visit(i, j)` for each of a thread's entries.
-template <class Sums, class Visit>
-NTKIT_DEVICE void each_entry(const Visit& visit) {
-#pragma unroll
-  for (unsigned i = 0; i < std::extent_v<Sums, 0>; ++i) {
-#pragma unroll
-    for (unsigned j = 0; j < std::extent_v<Sums, 1>; ++j) visit(i, j);
-  }
-}
-
-// Calls `take(sums, offset)` with each stretch of the pipeline's next Gram.
-template <class Policy, class Take>
-NTKIT_DEVICE void next_gram(Pipeline<Policy>& pipeline, const Take& take) {
-  constexpr Shared kRight = Pipeline<Policy>::kLeftBytes;
-  Ends ends = Ends::nothing;
-  do {
-    typename Policy::Sums stretch = {};
-    Shared stage;
-    do {
-      stage = pipeline.step([&](Shared cells, unsigned half) {
-        ends = load_shared<Ends>(cells + kNoteAt + offsetof(Note, ends));
-        Policy::multiply(cells, cells + kRight, half, stretch);
-      });
-    } while (ends == Ends::nothing && pipeline.has_more());
-    if constexpr (Policy::kScaled) Policy::unscale(stage, stage + kRight, stretch);
-    take(stretch, load_shared<double>(stage + kNoteAt + offsetof(Note, offset)));
-  } while (ends != Ends::gram &&
-           pipeline.has_more());  // Even a damaged panel cannot hang the card.
-}
-
-template <class Policy>
-__global__ void __launch_bounds__(kThreads, 1)
-    fused_kernel(const __grid_constant__ FusedArguments arguments) {
+class SharedFeatures {
   using Sum = typename Policy::Sum;
   using Sums = typename Policy::Sums;
-  if (architecture() < Policy::kArchitecture) return trap();
+  static constexpr Shared kRowsAt = Pipeline<Policy>::kBytes;
+  static constexpr Shared kColumnsAt = kRowsAt + 4 * Policy::kRows;
 
-  const Tile tile = own_tile<Policy>(arguments);
+ public:
+  static NTKIT_DEVICE void locate(const ProductArguments& arguments, const Tile& tile) {
+    const auto sample = [](Index line, const Rows& rows) {
+      return static_cast<unsigned>(line) / static_cast<unsigned>(rows.outputs);
+    };
+    const unsigned thread = thread_index();
+    if (thread < Policy::kRows) {
+      const unsigned row = sample(tile.row - arguments.patch.row + thread, arguments.result.rows);
+      store_shared(kRowsAt + 4 * thread, row * arguments.stores[kBySample].pitch);
+    }
+    if (thread < Policy::kColumns) {
+      store_shared(kColumnsAt + 4 * thread,
+                   sample(tile.column - arguments.patch.column + thread, arguments.result.columns));
+    }
+    barrier();
+  }
+
+  static NTKIT_DEVICE void read(const Store& store, const Cut* cut, Sums& features) {
+    const Sum* slice =
+        static_cast<const Sum*>(store.data) + load_global(cut->before + kBySample) * store.entries;
+#pragma unroll 1
+    for (int unread = load_global(&cut->slices); unread > 0; --unread, slice += store.entries) {
+      each_entry<Sums>([&](unsigned i, unsigned j) {
+        const unsigned place = load_shared<unsigned>(kRowsAt + 4 * Policy::row(i, j)) +
+                               load_shared<unsigned>(kColumnsAt + 4 * Policy::column(i, j));
+        features[i][j] += load_global(slice + place);
+      });
+    }
+  }
+};
+
+// `own_tile()` is called again for the epilogue, because the loop has no registers to spare.
+template <class Policy, bool kShares, class OwnTile>
+NTKIT_DEVICE void sum_tile(const ProductArguments& arguments, const OwnTile& own_tile) {
+  using Sums = typename Policy::Sums;
+  const int pass = Policy::kMayFollow ? arguments.pass : 0;
+  const Span span = span_of_pass(arguments.table, pass);
+  const Tile tile = own_tile();
   if (tile.rows == 0) return;
-  Pipeline<Policy> pipeline(
-      arguments.left + cell_offset(tile.row / kStripRows, 0, arguments.steps),
-      arguments.right + cell_offset(tile.column / kStripRows, 0, arguments.steps), arguments.steps);
+  auto pipeline = open_pipeline<Policy>(arguments.panels[kByRow], tile, span);
+  if constexpr (kShares) SharedFeatures<Policy>::locate(arguments, tile);
 
   Sums total = {};
-  while (pipeline.has_more()) {
+  if (pass != 0) Epilogue<Policy>::read(total, arguments.result, tile, arguments.symmetric);
+  for (int term = 0; pipeline.has_more(); ++term) {
+    const GramJob* gram = arguments.table.grams + 2 * term;
+    if (kShares && load_global(&gram->pass) != pass) continue;
     Sums features = {};
-    next_gram(pipeline, [&](const Sums& stretch, double offset) {
-      each_entry<Sums>([&](unsigned i, unsigned j) {
-        features[i][j] += stretch[i][j] + static_cast<Sum>(offset);
-      });
-    });
-    next_gram(pipeline, [&](const Sums& stretch, double) {
-      each_entry<Sums>([&](unsigned i, unsigned j) {
-        total[i][j] = multiply_add(features[i][j], stretch[i][j], total[i][j]);
-      });
-    });
+    if (kShares && load_global(&gram->level) == kBySample) {
+      SharedFeatures<Policy>::read(arguments.stores[kBySample], gram->cuts + pass, features);
+    } else {
+      add_gram(pipeline, features);
+    }
+    add_term(pipeline, features, total);
   }
-  // The tile is found again, because the loop has no registers to spare for it.
-  Epilogue<Policy>::write(total, arguments.result, own_tile<Policy>(arguments),
-                          arguments.symmetric);
+  Epilogue<Policy>::write(total, arguments.result, own_tile(), arguments.symmetric);
+}
+
+template <class Policy, bool kShares>
+__global__ void __launch_bounds__(kThreads, 1)
+    fused_kernel(const __grid_constant__ ProductArguments arguments) {
+  if (architecture() < Policy::kArchitecture) return trap();
+  if constexpr (Policy::kMayFollow) {
+    // A later pass is often needless, so it is launched with few blocks, of several tiles each.
+    if (is_needless(arguments)) return;
+    for (unsigned block = block_index(); block < arguments.tiles; block += blocks_launched()) {
+      sum_tile<Policy, kShares>(arguments,
+                                [&] { return tile_in_patch<Policy>(arguments.patch, block); });
+      barrier();  // Slower warps may still be writing the last tile out.
+    }
+  } else {
+    sum_tile<Policy, kShares>(
+        arguments, [&] { return tile_in_patch<Policy>(arguments.patch, block_index()); });
+  }
 }
 
 }  // namespace ntkit::cuda

@@ -25,10 +25,10 @@ std::vector<PolicyTraits> built_policies();
 int runtime_version();  // 13000 for CUDA 13.0.
 Device describe_device(int index);
 
-Index workspace_bytes(const Product& product);
+Plan plan_product(const Method& method, const Product& product);
 
-// Packs the panels into `workspace`, and then computes the whole product in one launch.
-void assemble(const std::string& policy, const Product& product, const Workspace& workspace,
+// Queues the whole product: its table, its survey if it has several passes, and then each pass.
+void assemble(const Method& method, const Product& product, const Workspace& workspace,
               const Queue& queue);
 
 void cosine_pass(const CosineArguments& arguments, Scalar scalar, const Queue& queue);

@@ -76,18 +76,27 @@ Product product_of(const std::vector<Term>& terms, const View& out, bool symmetr
           symmetric};
 }
 
-Index bind_workspace_bytes(const TermViews& views, const View& out) {
-  return workspace_bytes(product_of(read_terms(views), out, false));
+using MethodView = std::tuple<std::vector<std::string>, Index, Index>;
+
+Method method_of(const MethodView& view) {
+  return {std::get<0>(view), std::get<1>(view), std::get<2>(view)};
+}
+
+py::tuple bind_plan(const TermViews& views, const View& out, bool symmetric,
+                    const MethodView& method) {
+  const Plan plan = plan_product(method_of(method), product_of(read_terms(views), out, symmetric));
+  const Schedule first = plan.passes.empty() ? Schedule{} : plan.passes[0];
+  return py::make_tuple(plan.bytes, first.blocks, first.stores[kByRow].slices, first.patches);
 }
 
 void bind_assemble(const TermViews& views, const View& out, bool symmetric,
-                   const std::string& policy, std::pair<std::uintptr_t, Index> workspace,
-                   int device, std::uintptr_t stream) {
+                   const MethodView& method, std::pair<std::uintptr_t, Index> workspace, int device,
+                   std::uintptr_t stream) {
   const std::vector<Term> terms = read_terms(views);
   const Product product = product_of(terms, out, symmetric);
   const WithoutGil released;  // A launch blocks when the device's queue is full.
-  assemble(policy, product, {reinterpret_cast<std::byte*>(workspace.first), workspace.second},
-           {device, stream});
+  assemble(method_of(method), product,
+           {reinterpret_cast<std::byte*>(workspace.first), workspace.second}, {device, stream});
 }
 
 void bind_cosine_pass(const View& z, const std::optional<View>& bias, double s, bool cosine,
@@ -118,7 +127,8 @@ py::tuple bind_device(int index) {
   for (const PolicyTraits& policy : rank_policies(built_policies(), device)) {
     names.append(policy.name);
   }
-  return py::make_tuple(device.name, device.capability, device.architecture, names);
+  return py::make_tuple(device.name, device.capability, device.architecture, device.multiprocessors,
+                        names);
 }
 
 }  // namespace
@@ -131,7 +141,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.attr("RUNTIME_VERSION") = runtime_version();
   module.def("policies", &bind_policies);
   module.def("device", &bind_device);
-  module.def("workspace_bytes", &bind_workspace_bytes);
+  module.def("plan", &bind_plan);
   module.def("assemble", &bind_assemble);
   module.def("cosine_pass", &bind_cosine_pass);
 }

@@ -5,7 +5,7 @@
 // other's factors in L2. In a symmetric product, each band ends at the diagonal.
 #pragma once
 
-#include "core/tiles.h"
+#include "cuda/arguments.h"
 
 namespace ntkit::cuda {
 
@@ -47,6 +47,19 @@ static constexpr Tile tile_of_block(const TileGrid& grid, Index block) {
   const Index rows = lesser(grid.tile_rows, grid.rows - row);
   return {row, column, grid.symmetric && column >= row + rows ? 0 : rows,
           lesser(grid.tile_columns, grid.columns - column)};
+}
+
+// The tile's shape is a constant, because dividing by a variable is slow on the device.
+template <class Shape>
+static constexpr TileGrid grid_of(const Patch& patch) {
+  return {patch.rows, patch.columns, Shape::kRows, Shape::kColumns, patch.on_diagonal};
+}
+
+// A block's tile of a patch, counted from the corner of the whole result.
+template <class Shape>
+static constexpr Tile tile_in_patch(const Patch& patch, Index block) {
+  const Tile tile = tile_of_block(grid_of<Shape>(patch), block);
+  return {patch.row + tile.row, patch.column + tile.column, tile.rows, tile.columns};
 }
 
 }  // namespace ntkit::cuda

@@ -1,56 +1,22 @@
-// Fills a panel (panel.h) from factors of any strides and either precision.
+// Fills a panel (panel.h) from the factors.
 //
-// A block takes one strip of one factor through all its steps. Four threads share a row, and each
-// reads a quarter of a step, which in a contiguous factor is a whole 32-byte sector.
+// A block takes one strip of one factor through one stretch, so a wide factor of few rows still
+// spreads over the card. Four threads share a row, and each reads a quarter of a step, which in a
+// contiguous factor is a whole 32-byte sector.
 #pragma once
 
-#include "cuda/arguments.h"
-#include "cuda/panel.h"
-#include "cuda/ptx.h"
+#include "cuda/factor_row.h"
+#include "cuda/table.h"
 
 namespace ntkit::cuda {
 
 constexpr unsigned kPackSharedBytes = kThreads * sizeof(float);
 
-// One row of a factor, with zeros beyond its edges.
-template <class Sum>
-class FactorRow {
- public:
-  NTKIT_DEVICE FactorRow(const Factor& factor, unsigned row) : factor_(factor) {
-    if (row < factor.rows.samples * factor.rows.outputs) {
-      first_ = row_offset(factor.rows, row);
-      width_ = factor.width;
-    }
-  }
-
-  template <unsigned kCount>
-  NTKIT_DEVICE void read(Index column, Sum (&values)[kCount]) const {
-    if (factor_.scalar == Scalar::float32) {
-      read_from(static_cast<const float*>(factor_.data), column, values);
-    } else {
-      read_from(static_cast<const double*>(factor_.data), column, values);
-    }
-  }
-
- private:
-  template <class Stored, unsigned kCount>
-  NTKIT_DEVICE void read_from(const Stored* data, Index column, Sum (&values)[kCount]) const {
-#pragma unroll
-    for (unsigned i = 0; i < kCount; ++i) {
-      const Index at = first_ + (column + i) * factor_.column_stride;
-      values[i] = column + i < width_ ? static_cast<Sum>(load_global(data + at)) : Sum{0};
-    }
-  }
-
-  const Factor& factor_;
-  Index first_ = 0, width_ = 0;
-};
-
-// The largest magnitude in the row that this thread shares with three others.
-NTKIT_DEVICE float largest_in_row(const FactorRow<float>& source, int steps) {
+// The largest magnitude in these steps of the row that this thread shares with three others.
+NTKIT_DEVICE float largest_in_row(const FactorRow<float>& source, int begin, int end) {
   // As integers, magnitudes keep their order.
   std::uint32_t largest = 0;
-  for (int step = 0; step < steps; ++step) {
+  for (int step = begin; step < end; ++step) {
     float values[8];
     source.read((Index{step} * 4 + thread_index() % 4) * 8, values);
 #pragma unroll
@@ -69,29 +35,39 @@ NTKIT_DEVICE float largest_in_row(const FactorRow<float>& source, int steps) {
   return from_bits(largest);
 }
 
-NTKIT_DEVICE Note note_for(const PackJob& job, int step, int stretch_steps) {
-  if (step + 1 == job.steps) return {job.offset, Ends::gram, 0};
-  return {0, (step + 1) % stretch_steps == 0 ? Ends::stretch : Ends::nothing, 0};
-}
-
 template <class Policy>
 __global__ void __launch_bounds__(kThreads)
     pack_kernel(const __grid_constant__ PackArguments arguments) {
-  using Sum = typename Policy::Sum;
-  constexpr unsigned kQuarter = kStepBytes / sizeof(Sum) / 4;
+  using Number = typename Policy::Number;
+  constexpr unsigned kQuarter = kStepBytes / sizeof(Number) / 4;
+  constexpr int kStretchSteps = kStretchColumns / (4 * kQuarter);
   static_assert(kThreads == 4 * kStripRows, "four threads share a row");
 
-  const PackJob& job = arguments.jobs[block_index() / arguments.strips];
-  const unsigned strip = block_index() % arguments.strips;
+  const unsigned most_strips = arguments.panels[kByRow].strips[arguments.side];
+  const unsigned strip = block_index() % most_strips;
+  const auto stretch = static_cast<int>(block_index() / most_strips);
+  const GramJob* gram = gram_of_stretch(arguments.table, stretch);
+  const Level level = load_global(&gram->level);
+  const Panels& panels = arguments.panels[level];
+  if (load_global(&gram->pass) != arguments.pass || strip >= panels.strips[arguments.side]) return;
+
+  Factor factor = load_global(gram->sides + arguments.side);
+  if (level == kBySample) factor.rows.outputs = 1;
   const unsigned row = thread_index() / 4, quarter = thread_index() % 4;
-  const FactorRow<Sum> source(job.factor, strip * kStripRows + row);
+  const FactorRow<Number> source(factor, strip * kStripRows + row);
+  const int steps = load_global(&gram->steps);
+  const int begin = (stretch - load_global(&gram->first_stretch)) * kStretchSteps;
+  const auto end = static_cast<int>(lesser(begin + kStretchSteps, steps));
+  const Note last =
+      end == steps ? Note{load_global(&gram->offset), Ends::gram, 0} : Note{0, Ends::stretch, 0};
 
   unsigned scale = 127;  // 2^0
-  if constexpr (Policy::kScaled) scale = Policy::scale_for(largest_in_row(source, job.steps));
+  if constexpr (Policy::kScaled) scale = Policy::scale_for(largest_in_row(source, begin, end));
 
-  std::byte* cell = arguments.panel + cell_offset(strip, job.first_step, arguments.steps);
-  for (int step = 0; step < job.steps; ++step, cell += kPairBytes) {
-    Sum values[kQuarter];
+  std::byte* cell = panels.sides[arguments.side] +
+                    cell_offset(strip, load_global(&gram->first_step) + begin, panels.steps);
+  for (int step = begin; step < end; ++step, cell += kPairBytes) {
+    Number values[kQuarter];
     source.read((Index{step} * 4 + quarter) * kQuarter, values);
     if constexpr (Policy::kScaled) {
 #pragma unroll
@@ -106,7 +82,7 @@ __global__ void __launch_bounds__(kThreads)
     // Copies of the note fill the gap before the scales, so that no byte is left undefined.
     if (thread_index() < (kScalesAt - kNoteAt) / sizeof(Note)) {
       store_global(reinterpret_cast<Note*>(cell + kNoteAt) + thread_index(),
-                   note_for(job, step, kStretchColumns / (4 * kQuarter)));
+                   step + 1 == end ? last : Note{0, Ends::nothing, 0});
     }
   }
 }

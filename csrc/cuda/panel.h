@@ -1,4 +1,5 @@
 // A panel: one side's factors, F1 G1 F2 G2 ..., packed in the order that the fused kernel reads.
+// Features that outputs share are in a second panel, which has one row for each sample.
 //
 // Each factor is read by N / 128 tiles, so everything irregular is done once, in packing: strides,
 // conversion, splitting, and zeros beyond the edges. The main loop then copies whole cells, and has
@@ -20,6 +21,7 @@ constexpr unsigned kThreads = 256;  // In a block of any kernel.
 
 constexpr unsigned kStripRows = 64;
 constexpr unsigned kStepBytes = 128;
+constexpr unsigned kPairRows = 2 * kStripRows;  // Every side of every policy's tile divides this.
 constexpr unsigned kNoteAt = kStripRows * kStepBytes;
 constexpr unsigned kScalesAt = kNoteAt + 64;  // A byte for each row: a float's biased exponent.
 constexpr unsigned kCellBytes = kScalesAt + kStripRows;
@@ -36,7 +38,7 @@ struct alignas(16) Note {
   std::uint32_t unused;
 };
 
-static constexpr Index strip_count(Index rows) { return 2 * divide_up(rows, 2 * kStripRows); }
+static constexpr Index strip_count(Index rows) { return 2 * divide_up(rows, kPairRows); }
 
 static constexpr Index cell_offset(Index strip, Index step, Index steps) {
   return (strip / 2 * steps + step) * kPairBytes + strip % 2 * kCellBytes;

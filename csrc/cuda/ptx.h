@@ -43,6 +43,7 @@ NTKIT_DEVICE unsigned block_index() {
   asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
   return index;
 }
+NTKIT_DEVICE unsigned blocks_launched() { return gridDim.x; }
 NTKIT_DEVICE void barrier() { __syncthreads(); }
 
 NTKIT_DEVICE std::byte* shared_pointer(Shared at) {
@@ -159,6 +160,7 @@ NTKIT_DEVICE float from_bits(std::uint32_t bits) { return __uint_as_float(bits);
 
 NTKIT_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 NTKIT_DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
+NTKIT_DEVICE float square_root(float value) { return sqrtf(value); }
 
 // The library functions, with full argument reduction: never build with --use_fast_math.
 NTKIT_DEVICE void sine_and_cosine(float u, float& sine, float& cosine) {

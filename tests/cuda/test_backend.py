@@ -13,6 +13,7 @@ from ntkit.backend.choice import choose_backend
 from ntkit.backend.cuda import backend as cuda_backend
 from ntkit.backend.cuda import gpu as gpu_module
 from ntkit.backend.cuda import self_check
+from ntkit.backend.cuda.gpu import Method
 from ntkit.factors.terms import Side, Term
 from oracle import assert_close, points
 from products import assert_within_rounding
@@ -28,9 +29,9 @@ def product(dtype, n=40, widths=(2, 64)):
 def policies_used(gpu, terms, out, name="auto"):
     used, assemble = [], gpu.assemble
 
-    def recording(policy, terms, to, symmetric):
-        used.extend([policy] if to is out else [])
-        assemble(policy, terms, to, symmetric)
+    def recording(method, terms, to, symmetric):
+        used.extend([method.policy, *method.fallbacks] if to is out else [])
+        assemble(method, terms, to, symmetric)
 
     gpu.assemble = recording
     choose_backend(name, CUDA).assemble(terms, out, True)
@@ -42,19 +43,19 @@ def policies_used(gpu, terms, out, name="auto"):
     ("card", "code", "single", "double"),
     [
         (75, None, "f32-fma", "f64-fma"),
-        (80, None, "f32-split", "f64-m8n8k4"),
-        (86, None, "f32-split", "f64-fma"),
-        (89, None, "f32-split", "f64-fma"),
-        (90, None, "f32-split", "f64-m16n8k4"),
-        (100, None, "f32-split", "f64-m16n8k4"),
-        (120, None, "f32-split", "f64-fma"),
-        (90, 80, "f32-split", "f64-m8n8k4"),  # A build for older cards alone.
+        (80, None, "f32-split f32-fma64", "f64-m8n8k4"),
+        (86, None, "f32-split f32-fma f32-fma64", "f64-fma"),
+        (89, None, "f32-split f32-fma f32-fma64", "f64-fma"),
+        (90, None, "f32-split f32-fma64", "f64-m16n8k4"),
+        (100, None, "f32-split f32-fma64", "f64-m16n8k4"),
+        (120, None, "f32-split f32-fma f32-fma64", "f64-fma"),
+        (90, 80, "f32-split f32-fma64", "f64-m8n8k4"),  # A build for older cards alone.
         (90, 75, "f32-fma", "f64-fma"),
     ],
 )
 def test_each_card_gets_its_policy(emulate, card, code, single, double):
     gpu = emulate(card, architecture=code)
-    assert policies_used(gpu, *product(torch.float32)) == [single]
+    assert policies_used(gpu, *product(torch.float32)) == single.split()
     assert policies_used(gpu, *product(torch.float64)) == [double]
 
 
@@ -66,7 +67,9 @@ def test_thin_or_narrow_products_are_not_split(emulate, shape):
 def test_forcing_a_policy(emulate, monkeypatch):
     monkeypatch.setenv("NTKIT_CUDA_POLICY", "f64-m8n8k4")
     assert policies_used(emulate(), *product(torch.float64)) == ["f64-m8n8k4"]
-    assert policies_used(emulate(), *product(torch.float32)) == ["f32-split"]
+    assert policies_used(emulate(), *product(torch.float32)) == ["f32-split", "f32-fma64"]
+    monkeypatch.setenv("NTKIT_CUDA_POLICY", "f32-split")  # It then takes every term, unsurveyed.
+    assert policies_used(emulate(), *product(torch.float32, widths=(2, 3))) == ["f32-split"]
     emulate(75)
     with pytest.raises(ntkit.NTKError, match=r"cannot run here.*allow f32-fma, f64-fma"):
         choose_backend("auto", CUDA)
@@ -87,9 +90,9 @@ def test_a_misread_layout_is_noticed_once(emulate, instruction, dtype, bad, next
         assert policies_used(gpu, *product(dtype)) == [next_best]
     assert [warning.filename for warning in caught] == [__file__]
     assert torch.equal(torch.get_rng_state(), before)
-    launches = len(gpu.machine.launches())
+    gpu.multiprocessors, launches = 1, len(gpu.machine.launches())
     assert policies_used(gpu, *product(dtype)) == [next_best]
-    assert len(gpu.machine.launches()) == launches + 2
+    assert len(gpu.machine.launches()) == launches + 3  # The table, the panel and the product.
 
 
 def test_with_no_sound_policy_auto_takes_torch_and_cuda_raises(emulate):
@@ -117,12 +120,13 @@ def test_a_workspace_may_be_of_any_size(emulate):
     native = emulate()._native._native
     factor, out = (8, 8, (2**16, 1, 2**14), (0, 0, 0)), (8, 8, (2**16, 1, 2**16, 1), (0, 0, 0, 0))
     terms = [(factor, factor, 1.0, factor, factor)]
-    size = native.workspace_bytes(terms, out)
+    method = ["f64-fma"], 132, 0
+    size = native.plan(terms, out, True, method)[0]
     assert size > 2**34
     with pytest.raises(ValueError, match="too small"):
-        native.assemble(terms, out, True, "f64-fma", (16, size - 1), 0, 0)
+        native.assemble(terms, out, True, method, (16, size - 1), 0, 0)
     with pytest.raises(RuntimeError, match="out of bounds"):  # It was launched.
-        native.assemble(terms, out, True, "f64-fma", (16, size), 0, 0)
+        native.assemble(terms, out, True, method, (16, size), 0, 0)
 
 
 def test_an_unsound_cosine_pass_is_replaced(emulate, monkeypatch):
@@ -133,11 +137,12 @@ def test_an_unsound_cosine_pass_is_replaced(emulate, monkeypatch):
         assert_close(ntkit.ntk(net, x, backend="cuda"), ntkit.ntk(net, x), 1e-5)
 
 
-@pytest.mark.parametrize("card", [80, 90])
+@pytest.mark.parametrize("card", [80, 89, 90])
 def test_sound_kernels_are_far_from_failing_the_self_check(emulate, monkeypatch, card):
     monkeypatch.setattr(self_check, "_ALLOWED", self_check._ALLOWED / 2)
     gpu = emulate(card, checked=True)
-    assert {self_check.failure(gpu, policy) for policy in gpu.policies} == {None}
+    policies = gpu.policies if card == 90 else ["f32-split"]  # No other differs between cards.
+    assert {self_check.failure(gpu, policy) for policy in policies} == {None}
 
 
 def test_a_card_that_the_build_has_no_code_for(emulate):
@@ -198,7 +203,22 @@ def test_a_kernel_larger_than_the_free_memory_streams_within_it(emulate, monkeyp
 )
 def test_the_extension_refuses_sizes_that_disagree(emulate, change, message):
     with pytest.raises(ValueError, match=message):
-        emulate().assemble("f64-fma", *change(*product(torch.float64)), False)
+        emulate().assemble(Method("f64-fma"), *change(*product(torch.float64)), False)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        (Method("f32-fma", ("f32-split",)), "cannot share a product"),
+        (Method("f32-split", ("f32-fma",) * 3), "cannot share a product"),
+        (Method("f32-split", ("f64-fma",)), "no such policy"),
+        (Method("f32-fma", limit=-1), "out of range"),
+        (Method("f32-fma", multiprocessors=-1), "out of range"),
+    ],
+)
+def test_the_extension_refuses_a_method_that_makes_no_sense(emulate, method, message):
+    with pytest.raises(ValueError, match=message):
+        emulate().assemble(method, *product(torch.float32), False)
 
 
 def test_doctor_on_this_machine(capsys):

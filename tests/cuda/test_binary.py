@@ -18,10 +18,11 @@ from tools import ROOT, lacking, need, run
 # By policy: its type's mangled name, and the instruction that must do its multiplying.
 KERNELS = {
     "f32-split": ("7Split32", r"HMMA\.16816\.F32"),
-    "f32-fma": ("3FmaIf", "FFMA"),
+    "f32-fma": ("3FmaIff", "FFMA"),
+    "f32-fma64": ("3FmaIfd", "DFMA"),
     "f64-m16n8k4": ("8Tensor64ILi16", r"DMMA\.16x8x4"),  # From sm_100, two 8x8x4.
     "f64-m8n8k4": ("8Tensor64ILi8", r"DMMA\.(884|8x8x4)"),
-    "f64-fma": ("3FmaId", "DFMA"),
+    "f64-fma": ("3FmaIdd", "DFMA"),
 }
 
 
@@ -79,9 +80,12 @@ def test_work_on_a_cpu_never_loads_it(native):
 
 def test_every_architecture_has_every_kernel_and_the_newest_has_ptx(native):
     if "NTKIT_CUDA_ARCHITECTURES" not in os.environ:
-        assert architectures(native) == [75, 80, 89, 90]
+        assert architectures(native) in ([75, 80, 89, 90], [75, 80, 89, 90, 100, 120])
+        assert (120 in architectures(native)) == (native.RUNTIME_VERSION >= 12080)
     kernels = Counter(arch for arch, name in functions("-res-usage") if "_kernel" in name)
-    assert kernels == dict.fromkeys(architectures(native), 2 * len(KERNELS) + 2)
+    # Each policy packs, slices and has two fused kernels. Three more combine, three survey, two are
+    # cosine passes, and one uploads the table.
+    assert kernels == dict.fromkeys(architectures(native), 4 * len(KERNELS) + 9)
     assert re.findall(r"sm_(\d+)\.ptx", dump("-lptx")) == [str(architectures(native)[-1])]
 
 
@@ -107,15 +111,18 @@ def test_shared_memory_fits_every_card_that_may_run_a_policy(native, card):
 @pytest.mark.parametrize("policy", KERNELS)
 def test_the_intended_instructions_are_there(native, policy):
     mangled, multiply = KERNELS[policy]
-    seen = set()
+    seen = Counter()
     for (architecture, name), code in functions("-sass").items():
-        if f"fused_kernelINS0_{mangled}" in name and architecture >= native.policies()[policy][0]:
-            seen.add(architecture)
-            assert len(re.findall(multiply, code)) >= 64 or architecture >= 100
+        multiplies = re.search(f"(fused|slice)_kernelINS0_{mangled}", name)
+        if multiplies and architecture >= native.policies()[policy][0]:
+            seen[architecture] += 1
+            # A fused kernel has two loops of a whole step, and a slice kernel three of half a step.
+            least = 64 if multiplies[1] == "fused" else 48
+            assert len(re.findall(multiply, code)) >= least or architecture >= 100
             assert ("LDGSTS.E.BYPASS" in code) == (architecture >= 80)
             assert re.search("LDSM" if policy == "f32-split" else r"LDS(\.U)?\.128", code)
             assert "TF32" not in code and ("MMA." in code) == ("MMA" in multiply)
-    assert seen == {a for a in architectures(native) if a >= native.policies()[policy][0]}
+    assert seen == {a: 3 for a in architectures(native) if a >= native.policies()[policy][0]}
 
 
 def configure(folder, *options, **environment):
@@ -126,6 +133,29 @@ def configure(folder, *options, **environment):
     return "\n".join(
         run("cmake", "-S", ROOT, "-B", folder, *python, *options, env={**os.environ, **environment})
     )
+
+
+@pytest.mark.parametrize(
+    ("asked", "known", "built"),
+    [
+        ("AUTO", "sm_90 sm_100 sm_120", "75 80 89 90 100 120"),
+        ("AUTO", "sm_90", "75 80 89 90"),
+        ("90,80", "sm_90 sm_100 sm_120", "80 90"),
+    ],
+)
+def test_newer_architectures_are_added_only_by_default_and_if_nvcc_knows_them(
+    tmp_path, asked, known, built
+):
+    """The stand-in for nvcc lists what it knows, notes the options of the trial, and fails it."""
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(
+        f'#!/bin/sh\ncase "$*" in *--list-gpu-code*) printf "%s\\n" {known};;\n'
+        f'*) echo "$*" > "{tmp_path}/trial"; exit 1;; esac\n'
+    )
+    nvcc.chmod(0o755)
+    options = "-DNTKIT_CUDA=AUTO", f"-DNTKIT_CUDA_ARCHITECTURES={asked}"
+    configure(tmp_path / "build", *options, CUDACXX=str(nvcc))
+    assert re.findall(r"code=sm_(\d+)", (tmp_path / "trial").read_text()) == built.split()
 
 
 def test_the_build_switch(tmp_path):

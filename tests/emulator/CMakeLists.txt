@@ -18,12 +18,18 @@ add_compile_options(-O2 -U_FORTIFY_SOURCE -fno-strict-aliasing -ffp-contract=off
 if(NTKIT_WERROR)
   add_compile_options(-Werror)
 endif()
+# It runs where it is built, and is far quicker with the processor's own multiply-add and vectors.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-march=native HAS_NATIVE)
+if(HAS_NATIVE)
+  add_compile_options(-march=native)
+endif()
 include_directories(include .)
 
 add_library(common OBJECT machine.cpp memory.cpp tensor_core.cpp control.cpp ${csrc}/cuda/module.cpp
-            ${csrc}/cuda/plan.cpp)
+            ${csrc}/cuda/plan.cpp ${csrc}/cuda/schedule.cpp)
 target_include_directories(common PRIVATE ${csrc})
-target_compile_definitions(common PRIVATE NTKIT_CUDA_ARCHITECTURES="75 80 89 90")
+target_compile_definitions(common PRIVATE NTKIT_CUDA_ARCHITECTURES="75 80 89 90 100 120")
 target_link_libraries(common PRIVATE pybind11::module)
 set_source_files_properties(tensor_core.cpp PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(control.cpp ${csrc}/cuda/module.cpp PROPERTIES COMPILE_OPTIONS -O0)

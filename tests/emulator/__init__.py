@@ -19,8 +19,8 @@ CARDS = {
     86: (80, 99),
     89: (89, 99),
     90: (90, 227),
-    100: (90, 227),
-    120: (90, 99),
+    100: (100, 227),
+    120: (120, 99),
 }
 
 
@@ -38,6 +38,7 @@ class EmulatedGpu(Gpu):
         planted="",
         count_banks=False,
         checked=False,
+        multiprocessors=132,
     ):
         native, self.machine = load("mutated" if planted else "sound")
         code, shared = CARDS[capability]
@@ -49,6 +50,7 @@ class EmulatedGpu(Gpu):
             scrambled,
             planted,
             count_banks,
+            multiprocessors,
         )
         self._streams, self._host = Streams(), {}
         super().__init__(_Fenced(native, self.machine, self._streams), index)
@@ -84,12 +86,12 @@ class _Fenced:
     def __getattr__(self, name):
         return getattr(self._native, name)
 
-    def assemble(self, terms, out, symmetric, policy, workspace, *queue):
+    def assemble(self, terms, out, symmetric, method, workspace, *queue):
         scratch = workspace[0], 1, workspace[1:], (1,)
         _poison(scratch)
         factors = [view for term in terms for view in (*term[:2], *term[3:])]
         with self._allowing(factors, [out, scratch], *queue):
-            self._native.assemble(terms, out, symmetric, policy, workspace, *queue)
+            self._native.assemble(terms, out, symmetric, method, workspace, *queue)
 
     def cosine_pass(self, z, bias, s, cosine, slopes, *queue):
         _poison(slopes)

@@ -13,8 +13,10 @@ using namespace emulator;
 namespace {
 
 void configure(int capability, int architecture, unsigned shared_limit, bool reversed,
-               const std::string& scrambled, const std::string& planted, bool count_banks) {
-  settings = {capability, architecture, shared_limit, reversed, scrambled, planted, count_banks};
+               const std::string& scrambled, const std::string& planted, bool count_banks,
+               int multiprocessors) {
+  settings = {capability, architecture, shared_limit, reversed,
+              scrambled,  planted,      count_banks,  multiprocessors};
   runtime = {};
   counts = {};
 }
@@ -43,6 +45,9 @@ PYBIND11_MODULE(_control, module) {
   module.def("allow", &allow);
   module.def("launches", [] { return runtime.launches; });
   module.def("results_stored", [] { return counts.results_stored; });
+  module.def("tensor_products", [] { return counts.tensor_products; });
+  module.def("plain_products", [] { return counts.plain_products; });
+  module.def("tensor_blocks", [] { return counts.tensor_blocks; });
   module.def("banks", [] { return counts.banks; });
   module.def("tiles", &tiles);
   module.def("round_to_half", &round_to_half);

@@ -117,13 +117,16 @@ std::string run_grid(unsigned blocks, unsigned threads, unsigned shared_bytes,
     return "invalid configuration";
   }
   kernel = &body;
+  current_blocks = blocks;
   first_fault.clear();
   fibers.resize(threads);
   for (unsigned thread = 0; thread < threads; ++thread) start_fiber(thread);
   for (unsigned block = 0; block < blocks && first_fault.empty(); ++block) {
     current_block = in_order(block, blocks);
     reset_shared_memory(shared_bytes, threads);
+    const std::uint64_t before = counts.tensor_products;
     run_block(threads);
+    counts.tensor_blocks += counts.tensor_products > before;
   }
   return first_fault;
 }

@@ -26,10 +26,11 @@ struct Settings {
   std::string scrambled;  // This instruction lays out its result otherwise than documented.
   std::string planted;    // The fault that a mutated build switches on.
   bool count_banks = false;
+  int multiprocessors = 132;
 };
 inline Settings settings;
 
-inline unsigned current_thread, current_block;
+inline unsigned current_thread, current_block, current_blocks;
 inline std::uint64_t epoch;  // Changes at every barrier, and with every block.
 
 // Runs `body` in every thread of every block. Returns the first fault, or an empty string.

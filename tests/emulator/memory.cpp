@@ -62,9 +62,10 @@ void touch(std::uint32_t at, unsigned bytes, bool write, const Site& site) {
 
 }  // namespace
 
-void check_global(const void* address, std::size_t bytes, bool write, const Site& site) {
+void check_global(const void* address, std::size_t bytes, std::size_t alignment, bool write,
+                  const Site& site) {
   const auto at = reinterpret_cast<std::uintptr_t>(address);
-  if ((at & (bytes - 1)) != 0) fault("misaligned global access", site);
+  if ((at & (alignment - 1)) != 0) fault("misaligned global access", site);
   const auto allows = [&](const Region& region) {
     return region.begin <= at && at + bytes <= region.end && (region.writable || !write);
   };
@@ -92,7 +93,7 @@ std::byte* write_shared(std::uint32_t at, unsigned bytes, const Site& site) {
 }
 
 void begin_copy(std::uint32_t to, const void* from, const Site& site) {
-  check_global(from, 16, false, site);
+  check_global(from, 16, 16, false, site);
   std::memset(write_shared(to, 16, site), 0xff, 16);
   for (unsigned word = to / 4; word < to / 4 + 4; ++word) history[word].in_flight = true;
   Copies& own = copies[current_thread];

@@ -21,12 +21,15 @@ inline std::vector<Region> regions;
 
 struct Counts {
   std::uint64_t results_stored = 0;
+  // Multiply-adds on tensor cores and outside them, and the blocks that used a tensor core.
+  std::uint64_t tensor_products = 0, plain_products = 0, tensor_blocks = 0;
   // By site: requests of a warp, and the passes that they needed beyond the fewest possible.
   std::map<std::string, std::pair<std::uint64_t, std::uint64_t>> banks;
 };
 inline Counts counts;
 
-void check_global(const void* address, std::size_t bytes, bool write, const Site& site);
+void check_global(const void* address, std::size_t bytes, std::size_t alignment, bool write,
+                  const Site& site);
 
 // Fills it with NaN.
 void reset_shared_memory(unsigned bytes, unsigned threads);

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "machine.h"
+#include "memory.h"
 
 namespace emulator {
 namespace {
@@ -28,6 +28,7 @@ void each_accumulator(void* const* lanes, int count, const char* name, const Vis
 }
 
 void mma_double(void* const* lanes, int rows, const char* name) {
+  counts.tensor_products += rows * 8 * 4;
   double a[16][4], b[4][8];
   each_lane<MmaDouble>(lanes, [&](const MmaDouble& own, int group, int thread) {
     a[group][thread] = own.a[0];
@@ -99,18 +100,23 @@ void mma_m8n8k4(void* const* lanes) { mma_double(lanes, 8, "m8n8k4"); }
 void mma_m16n8k4(void* const* lanes) { mma_double(lanes, 16, "m16n8k4"); }
 
 void mma_m16n8k16(void* const* lanes) {
-  Halves a[16], b[8];
+  counts.tensor_products += 16 * 8 * 16;
   bool finite = true;
+  unsigned left_bits = 0, right_bits = 0;
+  each_lane<MmaHalf>(lanes, [&](const MmaHalf& own, int, int) {
+    for (const std::uint16_t half : own.a) left_bits |= half, finite &= (half & 0x7c00) != 0x7c00;
+    for (const std::uint16_t half : own.b) right_bits |= half, finite &= (half & 0x7c00) != 0x7c00;
+  });
+  // Most of a small test's tile is padding, which adds nothing.
+  if (finite && (left_bits == 0 || right_bits == 0)) return;
+
+  Halves a[16], b[8];
   each_lane<MmaHalf>(lanes, [&](const MmaHalf& own, int group, int thread) {
     for (int i = 0; i < 8; ++i) {
       const int row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
       a[row].set(thread * 2 + (i & 1) + (i < 4 ? 0 : 8), own.a[i]);
-      finite &= (own.a[i] & 0x7c00) != 0x7c00;
     }
-    for (int i = 0; i < 4; ++i) {
-      b[group].set(thread * 2 + (i & 1) + (i < 2 ? 0 : 8), own.b[i]);
-      finite &= (own.b[i] & 0x7c00) != 0x7c00;
-    }
+    for (int i = 0; i < 4; ++i) b[group].set(thread * 2 + (i & 1) + (i < 2 ? 0 : 8), own.b[i]);
   });
   const auto sum = settings.capability >= 90 ? truncating_sum<16, 25> : truncating_sum<8, 24>;
   each_accumulator<MmaHalf>(lanes, 4, "m16n8k16", [&](float& c, int row, int column) {

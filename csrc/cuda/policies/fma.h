@@ -1,4 +1,4 @@
-// Plain fused multiply-adds, for any card and either precision.
+// Plain fused multiply-adds, with numbers of type T and sums of type S.
 //
 // A cell's body is [k][row]. The threads form a 16 x 16 square, and each holds the outer product of
 // a few vectors of rows with a few of columns. The lanes of a warp read either one vector or
@@ -10,19 +10,24 @@
 
 namespace ntkit::cuda {
 
-template <class T>
+template <class T, class S = T>
 struct Fma {
-  using Sum = T;
-  static constexpr bool kSingle = sizeof(T) == 4, kScaled = false;
-  static constexpr const char* kName = kSingle ? "f32-fma" : "f64-fma";
-  static constexpr int kArchitecture = 75;
+  using Number = T;
+  using Sum = S;
+  static constexpr bool kSingle = sizeof(T) == 4, kTensorCores = false, kScaled = false,
+                        kMayFollow = kSingle;
+  static constexpr const char* kName = !kSingle         ? "f64-fma"
+                                       : sizeof(S) == 4 ? "f32-fma"
+                                                        : "f32-fma64";
+  // Wider sums leave no registers for sm_75's copies.
+  static constexpr int kArchitecture = sizeof(S) > sizeof(T) ? 80 : 75;
   // A step takes longer than a read from memory, so two stages are enough. They fit sm_75's 64 KiB.
   static constexpr unsigned kRows = kSingle ? 128 : 64, kColumns = 64, kStages = 2;
   static constexpr int kHalvesUnrolled = 2;
 
   static constexpr unsigned kDepth = kStepBytes / sizeof(T), kVector = Vector<T>::kLength;
   static constexpr unsigned kDown = kRows / 16, kAcross = kColumns / 16;
-  using Sums = T[kDown][kAcross];
+  using Sums = S[kDown][kAcross];
 
   static NTKIT_DEVICE unsigned row(unsigned i, unsigned) { return place(thread_index() / 16, i); }
   static NTKIT_DEVICE unsigned column(unsigned, unsigned j) {
@@ -41,7 +46,7 @@ struct Fma {
   static NTKIT_DEVICE void multiply(Shared left, Shared right, unsigned half, Sums& gram) {
     left += half * kNoteAt / 2;
     right += half * kNoteAt / 2;
-    if constexpr (kSingle) {
+    if constexpr (sizeof(S) == 4) {
       // Each half is summed on its own, which keeps a wide layer's rounding error small.
       Sums part = {};
       add_products(left, right, part);
@@ -61,7 +66,7 @@ struct Fma {
   }
 
   template <unsigned kCount>
-  static NTKIT_DEVICE void read(Shared cells, unsigned owner, unsigned k, T (&values)[kCount]) {
+  static NTKIT_DEVICE void read(Shared cells, unsigned owner, unsigned k, S (&values)[kCount]) {
 #pragma unroll
     for (unsigned i = 0; i < kCount; i += kVector) {
       const unsigned first = place(0, i);
@@ -76,7 +81,7 @@ struct Fma {
   static NTKIT_DEVICE void add_products(Shared left, Shared right, Sums& sums) {
 #pragma unroll 8
     for (unsigned k = 0; k < kDepth / 2; ++k) {
-      T a[kDown], b[kAcross];
+      S a[kDown], b[kAcross];
       read(left, thread_index() / 16, k, a);
       read(right, thread_index() % 16, k, b);
 #pragma unroll

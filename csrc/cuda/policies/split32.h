@@ -1,6 +1,6 @@
 // float32 on float16 tensor cores, by an error-compensated split.
 //
-// Packing scales each row of a factor by a power of two, so that its largest entry is just below
+// Packing scales each stretch of a row by a power of two, so that its largest entry is just below
 // 2^15, and writes x = high + low in two halves. They hold 23 of x's 24 bits, or all down to 2^-39
 // of that largest entry. Then x y = high high' + high low' + low high', to float32's precision.
 // Halves run twice as fast as TF32, which has no more bits, and take half the bytes.
@@ -22,8 +22,9 @@
 namespace ntkit::cuda {
 
 struct Split32 {
+  using Number = float;
   using Sum = float;
-  static constexpr bool kScaled = true;
+  static constexpr bool kTensorCores = true, kScaled = true, kMayFollow = false;
   static constexpr const char* kName = "f32-split";
   static constexpr int kArchitecture = 80;
   static constexpr unsigned kRows = 128, kColumns = 128, kStages = 3;

@@ -17,8 +17,10 @@ namespace ntkit::cuda {
 
 template <int kInstructionRows>
 struct Tensor64 {
+  using Number = double;
   using Sum = double;
-  static constexpr bool kTall = kInstructionRows == 16, kScaled = false;
+  static constexpr bool kTall = kInstructionRows == 16, kTensorCores = true, kScaled = false,
+                        kMayFollow = false;
   static constexpr const char* kName = kTall ? "f64-m16n8k4" : "f64-m8n8k4";
   static constexpr int kArchitecture = kTall ? 90 : 80;
   static constexpr unsigned kRows = 128, kColumns = 64, kStages = 4;

@@ -4,6 +4,8 @@ from typing import TypeAlias
 # Address, bytes in an element, shape, and strides in elements.
 _View: TypeAlias = tuple[int, int, Sequence[int], Sequence[int]]
 _Terms: TypeAlias = Sequence[tuple[_View, _View, float, _View, _View]]
+# A policy for each pass, the multiprocessors to keep busy, and a limit on the workspace in bytes.
+_Method: TypeAlias = tuple[Sequence[str], int, int]
 
 ARCHITECTURES: str  # Such as "75 80 89 90".
 RUNTIME_VERSION: int  # 13000 for CUDA 13.0.
@@ -11,18 +13,20 @@ RUNTIME_VERSION: int  # 13000 for CUDA 13.0.
 def policies() -> dict[str, tuple[int, int]]:
     """Each policy's oldest architecture, and its bytes of shared memory."""
 
-def device(index: int, /) -> tuple[str, int, int, list[str]]:
-    """Its name, its compute capability, the architecture of the code that it gets, and the
-    policies that it can run, fastest first."""
+def device(index: int, /) -> tuple[str, int, int, int, list[str]]:
+    """Its name, its compute capability, the architecture of the code that it gets, its number of
+    multiprocessors, and the policies that it can run, fastest first."""
 
-def workspace_bytes(terms: _Terms, out: _View, /) -> int:
-    """What `assemble` needs."""
+def plan(
+    terms: _Terms, out: _View, symmetric: bool, method: _Method, /
+) -> tuple[int, int, int, int]:
+    """Return what `assemble` would do, as the fields of `cuda.gpu.Plan`."""
 
 def assemble(
     terms: _Terms,
     out: _View,
     symmetric: bool,
-    policy: str,
+    method: _Method,
     workspace: tuple[int, int],
     device: int,
     stream: int,

@@ -42,6 +42,7 @@ struct cudaDeviceProp {
   char name[256];
   int major, minor;
   std::size_t sharedMemPerBlockOptin;
+  int multiProcessorCount;
 };
 struct cudaFuncAttributes {
   int ptxVersion;
@@ -64,7 +65,8 @@ inline cudaError_t cudaSetDevice(int device) {
 
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   const emulator::Settings& card = emulator::settings;
-  *properties = {"emulator", card.capability / 10, card.capability % 10, card.shared_limit};
+  *properties = {"emulator", card.capability / 10, card.capability % 10, card.shared_limit,
+                 card.multiprocessors};
   return cudaSuccess;
 }
 

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,33 @@ from ntkit.factors.terms import Term
 
 _REBUILD = "install the CUDA toolkit and run `NTKIT_CUDA=ON pip install --no-cache-dir .` again"
 
+SMALL_WORKSPACE = 2**26  # Bytes that a product may take however small its factors are.
+
 
 class Unusable(Exception):
     """Why the kernels cannot run, as a clause."""
+
+
+class Method(NamedTuple):
+    """How to compute a product."""
+
+    policy: str
+    # If there are any, the device surveys the terms. One that does not suit the split takes the
+    # first of these policies, or the last if a few of its entries outweigh the rest.
+    fallbacks: tuple[str, ...] = ()
+    # The workspace stays within this many bytes, unless the product cannot do with so few.
+    limit: int = SMALL_WORKSPACE
+    # The number to keep busy, by default all. With one, no product is cut into slices.
+    multiprocessors: int | None = None
+
+
+class Plan(NamedTuple):
+    """What a method makes of a product. The counts are those of its first policy."""
+
+    workspace_bytes: int
+    blocks: int  # Those that have work, in the first patch.
+    slices: int  # Along the width; zero if one block sums each tile.
+    patches: int  # More than one if the Grams that outputs share cannot all be stored at once.
 
 
 def extension() -> Any:
@@ -42,13 +66,14 @@ class Gpu:
         self.device = torch.device("cuda", index)
         try:
             with self.runtime.device(index):
-                self.name, self.capability, self.architecture, self.policies = native.device(index)
+                card = native.device(index)
         except RuntimeError as error:
             raise Unusable(
                 f"ntkit's kernels, built with {describe_build(native)}, cannot run on cuda:{index} "
                 f"({error}). They need compute capability 7.5, and a driver for that CUDA; build "
                 "ntkit with the toolkit that torch uses"
             ) from error
+        self.name, self.capability, self.architecture, self.multiprocessors, self.policies = card
         # By kernel: why it failed its self-check, or None if it passed.
         self.verdicts: dict[str, str | None] = {}
 
@@ -63,17 +88,17 @@ class Gpu:
     def pinned(self, length: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(length, dtype=dtype, device="cpu", pin_memory=True)
 
-    def workspace_bytes(self, terms: Sequence[Term], out: Tensor) -> int:
-        """Only the shape and dtype of `out` count."""
-        return self._native.workspace_bytes(self._views(terms), _view(out))
+    def plan(self, method: Method, terms: Sequence[Term], out: Tensor, symmetric: bool) -> Plan:
+        """Work out what `assemble` would do. Only the shape and dtype of `out` count."""
+        views = self._views(terms)
+        return Plan(*self._native.plan(views, _view(out), symmetric, self._spelled(method)))
 
-    def assemble(self, policy: str, terms: Sequence[Term], out: Tensor, symmetric: bool) -> None:
-        views, result = self._views(terms), self._own(out)
+    def assemble(self, method: Method, terms: Sequence[Term], out: Tensor, symmetric: bool) -> None:
+        product = self._views(terms), self._own(out), symmetric, self._spelled(method)
         # Torch reuses freed memory in the stream's order, so this may go once the work is queued.
-        size = self._native.workspace_bytes(views, result)
+        size = Plan(*self._native.plan(*product)).workspace_bytes
         workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
-        scratch = workspace.data_ptr(), size
-        self._launch(self._native.assemble, views, result, symmetric, policy, scratch)
+        self._launch(self._native.assemble, *product, (workspace.data_ptr(), size))
         self.keep_for_stream(t for term in terms for side in term[:2] for t in side)
 
     def keep_for_stream(self, tensors: Iterable[Tensor]) -> None:
@@ -99,6 +124,10 @@ class Gpu:
                 f"ntk: CUDA failed on cuda:{self.index} while {error}. Run `ntkit doctor`, or use "
                 "backend='torch'."
             ) from error
+
+    def _spelled(self, method: Method) -> tuple[list[str], int, int]:
+        policies = [method.policy, *method.fallbacks]
+        return policies, method.multiprocessors or self.multiprocessors, method.limit
 
     def _views(self, terms: Sequence[Term]) -> list[tuple[object, ...]]:
         own = self._own

@@ -18,6 +18,7 @@ inline void trap(EMULATOR_SITE) { emulator::fault("trap", site); }
 
 inline unsigned thread_index() { return emulator::current_thread; }
 inline unsigned block_index() { return emulator::current_block; }
+inline unsigned blocks_launched() { return emulator::current_blocks; }
 inline void barrier(EMULATOR_SITE) { emulator::wait_at_barrier(site); }
 
 // Only the mutated build, which the emulator's own tests make, calls this.
@@ -35,12 +36,12 @@ void store_shared(Shared at, const T& value, EMULATOR_SITE) {
 }
 template <class T>
 T load_global(const T* from, EMULATOR_SITE) {
-  emulator::check_global(from, sizeof(T), false, site);
+  emulator::check_global(from, sizeof(T), alignof(T), false, site);
   return *from;
 }
 template <class T>
 void store_global(T* to, const T& value, EMULATOR_SITE) {
-  emulator::check_global(to, sizeof(T), true, site);
+  emulator::check_global(to, sizeof(T), alignof(T), true, site);
   *to = value;
 }
 template <class T>
@@ -115,8 +116,10 @@ inline float from_bits(std::uint32_t bits) {
 
 template <class T>
 T multiply_add(T a, T b, T c) {
+  ++emulator::counts.plain_products;
   return std::fma(a, b, c);
 }
+inline float square_root(float value) { return std::sqrt(value); }
 
 template <class T>
 void sine_and_cosine(T u, T& sine, T& cosine) {
