@@ -1,11 +1,15 @@
-"""Times the whole `ntkit.ntk` call on a GPU, beside the plain torch formula. Prints JSON."""
+"""Times the whole `ntkit.ntk` call on a GPU at several sizes, beside the plain torch formula and
+blocked cuBLAS. Prints JSON, which has figures by precision and then by number of samples."""
 
 import argparse
 import json
 import os
 import sys
 import traceback
+from contextlib import suppress
 from functools import partial
+from itertools import product
+from typing import Any
 from unittest import mock
 
 import torch
@@ -23,12 +27,20 @@ from ntkit.bench.shapes import MAIN, Shape
 from ntkit.factors.terms import Term, select_block
 from ntkit.memory import free_bytes
 
-# For an H100, at N = 32768. The first two are at least, the rest at most.
-TARGETS = {
+SIZES = (256, 1024, 4096, 32768)
+TILES = (512, 2048, 4096, 8192)  # Of blocked cuBLAS, whose time is that of the best one.
+
+# For an H100. Those named in AT_LEAST are lower bounds, and the rest upper ones.
+AT_EVERY_SIZE = {"speedup_over_blocked": 1.0}
+AT_THE_LARGEST = {
     "float32": {"speedup": 5.0, "error_over_plain": 2.0, "memory_over_factors": 3.0},
     "float64": {"speedup": 3.0, "useful_tflops": 35.0, "memory_over_factors": 3.0},
 }
-AT_LEAST = ("speedup", "useful_tflops")
+AT_LEAST = ("speedup", "speedup_over_blocked", "useful_tflops")
+
+# A round at N = 32768 should take an H100 about a second in each precision, and one of a smaller N
+# a few milliseconds. Those are repeated, because the host's jitter is then a large part of a call.
+REPEATED_UP_TO, REPEATS = 4096, 15
 
 
 def formula(terms: list[Term], dtype: torch.dtype) -> Tensor:
@@ -38,13 +50,19 @@ def formula(terms: list[Term], dtype: torch.dtype) -> Tensor:
     return sum((gram(a[0], b[0]) + offset) * gram(a[1], b[1]) for a, b, offset in terms)
 
 
-def measure(card: gpu.Gpu, label: str, n: int, rounds: int) -> dict[str, object]:
+def measure(card: gpu.Gpu, label: str, n: int, rounds: int, largest: bool) -> dict[str, object]:
     dtype = getattr(torch, label)
     net, x = rivals.network(dtype).to(card.device), rivals.points(n, dtype).to(card.device)
     ours = partial(ntkit.ntk, net, x, backend="cuda")
     plain = partial(plain_torch.formula, net, x)
+    tiles = sorted({min(tile, n) for tile in TILES if 16 * tile >= n} or TILES[-1:])
+    blocked = {
+        f"blocked {tile}": partial(plain_torch.blocked, net, x, None, "matrix", tile)
+        for tile in tiles
+    }
 
     require_agreement(plain(), ours(), f"ntkit in {label}")
+    require_agreement(blocked[f"blocked {tiles[0]}"](), ours(), f"blocked cuBLAS in {label}")
     result, peak = with_peak(ours, card.device)
     beyond = (peak or 0) - result.nbytes
     figures = {"memory_over_factors": beyond / (n * rivals.DEPTH * dtype.itemsize)}
@@ -56,35 +74,49 @@ def measure(card: gpu.Gpu, label: str, n: int, rounds: int) -> dict[str, object]
         exact = formula(block, torch.float64)
         errors = [(k - exact).norm() for k in (result[last], formula(block, dtype))]
         figures["error_over_plain"] = float(errors[0] / errors[1])
+    del result
 
     def with_policy(policy: str) -> None:
         with mock.patch.dict(os.environ, {POLICY_VARIABLE: policy}):
             ours()
 
     gemms = Gemms(dtype, card.device, min(n, 8192))
-    calls = {"ntkit": ours, "plain": plain, **gemms.calls}
+    calls = {"ntkit": ours, "plain": plain, **blocked, **gemms.calls}
     calls["factors"] = partial(ntkit.Kernel, net, x, backend="cuda")
     for policy in card.policies:
         if dtype_of(policy) == dtype and failure(card, policy) is None:
             calls[policy] = partial(with_policy, policy)
     calls = {name: finished(call, card.device) for name, call in calls.items()}
     median_seconds(calls, rounds=1, rest=0)
-    seconds = median_seconds(calls, rounds, rest=0)
+    repeats = REPEATS if n <= REPEATED_UP_TO and rounds > 1 else 1
+    seconds = median_seconds(calls, rounds, repeats, rest=0)
 
     figures["speedup"] = seconds["plain"] / seconds["ntkit"]
+    figures["speedup_over_blocked"] = min(seconds[name] for name in blocked) / seconds["ntkit"]
     figures["useful_tflops"] = Shape(MAIN, n).operations / seconds["ntkit"] / 1e12
     figures["gemm_tflops"] = gemms.rate(seconds) / 1e12
+    targets = {**AT_EVERY_SIZE, **(AT_THE_LARGEST[label] if largest else {})}
     missed = [
         name
-        for name, target in TARGETS[label].items()
+        for name, target in targets.items()
         if not (figures[name] >= target if name in AT_LEAST else figures[name] <= target)
     ]
-    return {**figures, "targets": TARGETS[label], "missed": missed, "seconds": seconds}
+    return {**figures, "targets": targets, "missed": missed, "seconds": seconds}
+
+
+def fitting_sizes(card: gpu.Gpu) -> list[int]:
+    """Return SIZES, with the largest halved until the plain formula's seven matrices fit."""
+    largest = SIZES[-1]
+    while largest > SIZES[0] and 7 * 8 * largest**2 > (free_bytes(card.device) or 0):
+        largest //= 2
+    return [min(n, largest) for n in SIZES]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, help="default: 32768, or less on a small card")
+    parser.add_argument(
+        "--samples", type=int, nargs="+", help=f"default: {SIZES}, the last less on a small card"
+    )
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     try:
@@ -93,17 +125,21 @@ def main() -> None:
         raise SystemExit(f"No GPU to time: {error}.") from error
 
     torch.set_float32_matmul_precision("highest")
-    n = options.samples or 32768
-    while not options.samples and 7 * 8 * n * n > free_bytes(card.device):  # The plain formula's.
-        n //= 2
-    report: dict[str, object] = {"card": card.name, "samples": n}
+    sizes = sorted(set(options.samples or fitting_sizes(card)))
+    report: dict[str, Any] = {"card": card.name, "samples": sizes}
     failed = []
-    for label in TARGETS:
+    # The smallest go first, so that a fault at a large size comes after their figures.
+    for n, label in product(sizes, AT_THE_LARGEST):
         try:
-            report[label] = measure(card, label, n, options.rounds)
+            figures = measure(card, label, n, options.rounds, largest=n == sizes[-1])
+        except Exception as error:  # The other figures are still worth having.
+            figures = {"error": f"{type(error).__name__}: {error}"}
+            failed.append(f"{label} at N = {n}: {traceback.format_exc()}")
+        report.setdefault(label, {})[str(n)] = figures
+        # A run that is killed prints no report, and then has only these lines to show.
+        print(label, n, json.dumps(figures), file=sys.stderr, flush=True)
+        with suppress(RuntimeError):  # After a fault, every call to the device raises.
             torch.cuda.empty_cache()
-        except Exception:  # The other precision's figures are still worth having.
-            failed.append(traceback.format_exc())
     print(json.dumps(report))
     sys.exit("\n".join(failed) or None)
 

@@ -32,9 +32,10 @@ def test_the_whole_command_on_the_emulator(tmp_path, check):
     # That is the new offline build, and not the one that these tests run on.
     assert report["steps"]["doctor"]["result"]["cuda_build"].endswith("for sm_90 and PTX")
     figures = report["steps"]["benchmark"]["result"]
-    assert {"speedup", "useful_tflops"} <= set(figures["float64"]["missed"])
-    assert 0 < figures["float32"]["error_over_plain"] < 2
-    assert "f64-m8n8k4" in figures["float64"]["seconds"]
+    single, double = figures["float32"]["40"], figures["float64"]["40"]
+    assert {"speedup", "speedup_over_blocked", "useful_tflops"} <= set(double["missed"])
+    assert 0 < single["error_over_plain"] < 2
+    assert {"f64-m8n8k4", "plain", "blocked 40"} <= set(double["seconds"])
 
 
 def test_a_step_that_fails_or_hangs_costs_only_itself(tmp_path, check, monkeypatch):
