@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ntkit.cli.options import aligned
+from ntkit.io.results import aligned
 from ntkit.studies import Study
 
 Lines = Iterator[Sequence[str]]
