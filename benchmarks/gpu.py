@@ -1,15 +1,13 @@
 """Times the whole `ntkit.ntk` call on a GPU at several sizes, beside the plain torch formula and
-blocked cuBLAS. Prints JSON, which has figures by precision and then by number of samples."""
+blocked cuBLAS. Prints a JSON report, with a row for each precision, size and figure."""
 
 import argparse
-import json
 import os
 import sys
 import traceback
 from contextlib import suppress
 from functools import partial
 from itertools import product
-from typing import Any
 from unittest import mock
 
 import torch
@@ -22,8 +20,10 @@ from ntkit.backend.cuda import gpu
 from ntkit.backend.cuda.backend import POLICY_VARIABLE
 from ntkit.backend.cuda.self_check import dtype_of, failure
 from ntkit.bench import plain as plain_torch
-from ntkit.bench.meters import Gemms, finished, median_seconds, with_peak
+from ntkit.bench.meters import Gemms, finished, machine, median_seconds, with_peak
+from ntkit.bench.report import OURS, Report, Row, table
 from ntkit.bench.shapes import MAIN, Shape
+from ntkit.io.results import as_json
 from ntkit.jacobian.terms import Term, select_block
 from ntkit.kernel.operator import state_of
 from ntkit.memory import free_bytes
@@ -51,7 +51,7 @@ def formula(terms: list[Term], dtype: torch.dtype) -> Tensor:
     return sum((gram(a[0], b[0]) + offset) * gram(a[1], b[1]) for a, b, offset in terms)
 
 
-def measure(card: gpu.Gpu, label: str, n: int, rounds: int, largest: bool) -> dict[str, object]:
+def measure(card: gpu.Gpu, label: str, n: int, rounds: int, largest: bool) -> list[Row]:
     dtype = getattr(torch, label)
     net, x = rivals.network(dtype).to(card.device), rivals.points(n, dtype).to(card.device)
     ours = partial(ntkit.ntk, net, x, backend="cuda")
@@ -98,12 +98,11 @@ def measure(card: gpu.Gpu, label: str, n: int, rounds: int, largest: bool) -> di
     figures["useful_tflops"] = Shape(MAIN, n).operations / seconds["ntkit"] / 1e12
     figures["gemm_tflops"] = gemms.rate(seconds) / 1e12
     targets = {**AT_EVERY_SIZE, **(AT_THE_LARGEST[label] if largest else {})}
-    missed = [
-        name
-        for name, target in targets.items()
-        if not (figures[name] >= target if name in AT_LEAST else figures[name] <= target)
-    ]
-    return {**figures, "targets": targets, "missed": missed, "seconds": seconds}
+    rows = [Row(f"N = {n}", label, method, seconds=time) for method, time in seconds.items()]
+    for name, figure in figures.items():
+        goal = {"target": targets.get(name), "at_most": name not in AT_LEAST}
+        rows.append(Row(f"N = {n}: {name}", label, OURS, figure=figure, **goal))
+    return rows
 
 
 def fitting_sizes(card: gpu.Gpu) -> list[int]:
@@ -128,21 +127,21 @@ def main() -> None:
 
     torch.set_float32_matmul_precision("highest")
     sizes = sorted(set(options.samples or fitting_sizes(card)))
-    report: dict[str, Any] = {"card": card.name, "samples": sizes}
+    report = Report(None, machine(card.device), card=card.name, samples=sizes)
     failed = []
     # The smallest go first, so that a fault at a large size comes after their figures.
     for n, label in product(sizes, AT_THE_LARGEST):
         try:
-            figures = measure(card, label, n, options.rounds, largest=n == sizes[-1])
+            rows = measure(card, label, n, options.rounds, largest=n == sizes[-1])
         except Exception as error:  # The other figures are still worth having.
-            figures = {"error": f"{type(error).__name__}: {error}"}
+            rows = [Row(f"N = {n}", label, OURS, status=f"{type(error).__name__}: {error}")]
             failed.append(f"{label} at N = {n}: {traceback.format_exc()}")
-        report.setdefault(label, {})[str(n)] = figures
+        report.add(rows)
         # A run that is killed prints no report, and then has only these lines to show.
-        print(label, n, json.dumps(figures), file=sys.stderr, flush=True)
+        print(table(rows), file=sys.stderr, flush=True)
         with suppress(RuntimeError):  # After a fault, every call to the device raises.
             torch.cuda.empty_cache()
-    print(json.dumps(report))
+    print(as_json(report.record()))
     sys.exit("\n".join(failed) or None)
 
 

@@ -176,3 +176,14 @@ def assert_float32_accuracy(assemble, terms):
     assert passes(assemble(placed, exact.shape).cpu()) == [True, True]
     assert passes(formula(map_factors(to_tf32, terms), torch.float32)) == [False, False]
     return exact
+
+
+def chunked(model, x, **options):
+    """Under the largest budget that makes three chunks or more."""
+    budget = 2.0**21
+    while True:
+        with ntkit.memory_budget(budget):
+            kernel = ntkit.Kernel(model, x, **options)
+        if len(jacobian_of(kernel).ranges) > 2:
+            return kernel, budget
+        budget /= 2

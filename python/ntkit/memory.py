@@ -20,6 +20,7 @@ from ntkit.errors import NTKMemoryError, NTKTypeError, NTKValueError
 ALWAYS_FITS = 32 * 2**20
 _HUGE_PAGE = 2 * 2**20
 _TRIM_FROM = 2**29
+_TRIM_BUDGETS_FROM = 2**22  # A smaller budget is lost in the interpreter's own noise.
 _DEFAULT_SHARE = 0.8
 _NO_LIMIT = 2**62
 _BUDGET = ContextVar("memory_budget", default=math.inf)
@@ -95,6 +96,13 @@ def ran_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None
     )
+
+
+def keep_to_budget() -> None:
+    """Return freed memory between the passes of a model, if the user has set a budget. glibc seldom
+    reuses it for torch's aligned blocks, which can triple the resident peak."""
+    if _TRIM_BUDGETS_FROM <= _BUDGET.get() < math.inf:
+        return_freed_memory()
 
 
 def return_freed_memory() -> None:

@@ -23,7 +23,9 @@ def test_a_failure_at_one_size_keeps_the_others_figures(emulate, monkeypatch, ca
     with pytest.raises(SystemExit, match="float32 at N = 3"):
         runpy.run_path(str(ROOT / "benchmarks/gpu.py"), run_name="__main__")
     report = json.loads(capsys.readouterr().out)
-    for figures in (report["float32"], report["float64"]):
-        assert figures["3"] == {"error": "RuntimeError: out of memory"}
-        assert set(figures["2"]["targets"]) == {"speedup_over_blocked"}
-        assert {"speedup", "speedup_over_blocked"} <= set(figures["4"]["targets"])
+    for dtype in ("float32", "float64"):
+        rows = {row["shape"]: row for row in report["rows"] if row["dtype"] == dtype}
+        judged = {name for name, row in rows.items() if row.get("target")}
+        assert rows["N = 3"]["status"] == "RuntimeError: out of memory"
+        assert {name for name in judged if "N = 2" in name} == {"N = 2: speedup_over_blocked"}
+        assert {"N = 4: speedup", "N = 4: speedup_over_blocked"} <= judged

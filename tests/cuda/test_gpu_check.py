@@ -31,11 +31,13 @@ def test_the_whole_command_on_the_emulator(tmp_path, check):
     assert list(report["steps"]) == [step.name for step in check.plan(tmp_path, rehearse=False)]
     # That is the new offline build, and not the one that these tests run on.
     assert report["steps"]["doctor"]["result"]["cuda_build"].endswith("for sm_90 and PTX")
-    figures = report["steps"]["benchmark"]["result"]
-    single, double = figures["float32"]["40"], figures["float64"]["40"]
-    assert {"speedup", "speedup_over_blocked", "useful_tflops"} <= set(double["missed"])
-    assert 0 < single["error_over_plain"] < 2
-    assert {"f64-m8n8k4", "plain", "blocked 40"} <= set(double["seconds"])
+    listed = report["steps"]["benchmark"]["result"]["rows"]
+    rows = {(row["shape"], row["dtype"], row["method"]): row for row in listed}
+    for figure in ("speedup", "speedup_over_blocked", "useful_tflops"):
+        assert rows[f"N = 40: {figure}", "float64", "ntkit"]["missed"]
+    assert 0 < rows["N = 40: error_over_plain", "float32", "ntkit"]["figure"] < 2
+    for method in ("f64-m8n8k4", "plain", "blocked 40"):
+        assert rows["N = 40", "float64", method]["seconds"] > 0
 
 
 def test_a_step_that_fails_or_hangs_costs_only_itself(tmp_path, check, monkeypatch):

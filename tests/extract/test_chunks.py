@@ -11,21 +11,10 @@ import oracle
 import wild_zoo
 import zoo
 from oracle import assert_close, points
-from products import jacobian_of
+from products import chunked
 from tools import ROOT, run
 
 ZOO = {**zoo.CHAINS, **{name: pair[0] for name, pair in wild_zoo.MODELS.items()}}
-
-
-def chunked(model, x, **options):
-    """Under the largest budget that makes three chunks or more."""
-    budget = 2.0**21
-    while True:
-        with ntkit.memory_budget(budget):
-            kernel = ntkit.Kernel(model, x, **options)
-        if len(jacobian_of(kernel).ranges) > 2:
-            return kernel, budget
-        budget /= 2
 
 
 @pytest.mark.parametrize("name", ["sine", "deep sdf", "squashed", "hash grid", "experts", "conv2d"])
@@ -84,7 +73,7 @@ def test_codes_for_each_row_that_start_at_zero():
     net = zoo.two_layers(
         lambda m, x: m.a(x + m.z[: len(x)]), z=torch.nn.Parameter(torch.zeros(40, 3))
     )
-    with ntkit.memory_budget(3e4), pytest.raises(ntkit.NTKError, match="where it is in the batch"):
+    with ntkit.memory_budget(2e4), pytest.raises(ntkit.NTKError, match="where it is in the batch"):
         ntkit.Kernel(net, points(40, 3))
 
 

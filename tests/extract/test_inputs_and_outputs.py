@@ -12,8 +12,8 @@ from torch import nn
 import ntkit
 import oracle
 from ntkit import Inputs
-from ntkit.kernel.operator import state_of
 from oracle import assert_close, points
+from products import chunked
 
 F64 = torch.float64
 
@@ -103,14 +103,11 @@ def test_several_inputs(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_several_inputs_in_chunks(name):
-    model, _, x = CASES[name](600)
-    expected = ntkit.ntk(model, x)
-    with ntkit.memory_budget(1e5):
-        kernel = ntkit.Kernel(model, x)
-        assert len(state_of(kernel).gram.left.ranges) > 1
-        assert_close(kernel.dense(), expected)
-        if isinstance(model, nn.Module):
-            assert_close(pickle.loads(pickle.dumps(kernel)).dense(), expected)
+    model, _, x = CASES[name](60)
+    expected, (kernel, _) = ntkit.ntk(model, x), chunked(model, x)
+    assert_close(kernel.dense(), expected)
+    if isinstance(model, nn.Module):
+        assert_close(pickle.loads(pickle.dumps(kernel)).dense(), expected)
 
 
 def test_arrays_and_other_dtypes():

@@ -119,6 +119,54 @@ class Program(nn.Module):
         return (values[-1] + self.s * x)[:, : self.outputs]
 
 
+def hooked(h, other, w, b):
+    w, z = w * 1, h * b
+    for value in (w, z):
+        if value.requires_grad:
+            value.register_hook(lambda gradient: gradient.clamp(-0.2, 0.3))
+    return (z @ w).sin() + other
+
+
+def through_a_view(h, other, w, b):
+    z = h @ w
+    z.view(len(z), 2, -1)[:, 1].mul_(3).add_(b.flatten()[0])
+    z.T[0].sin_()
+    return z
+
+
+def by_position(draw, samples):
+    """A last step that treats the rows after some cut differently, or does not."""
+    cut = draw.randrange(1, samples)
+    return draw.choice(
+        [
+            lambda y: torch.cat([y[:cut], 2 * y[cut:]]),
+            lambda y: torch.cat([y[:-cut].detach(), y[-cut:]]),
+            lambda y: torch.where(torch.arange(len(y))[:, None] < cut, y, y.sin()),
+            lambda y: y.sin() if len(y) > cut else y,
+            *[None] * 4,
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_under_any_budget_a_random_graph_is_exact_or_refused(seed):
+    torch.manual_seed(seed)
+    draw, model, x = random.Random(seed), Program(seed), points(23, WIDTH, seed=seed)
+    extra = draw.choice([hooked, through_a_view]), draw.choice(MATRICES), draw.choice(VECTORS), 0
+    model.steps.append(extra)
+    last = by_position(draw, len(x))
+    function = model if last is None else lambda x: last(model(x))
+    v, expected = points(len(x) * model.outputs), oracle.of_output(function(x), model.parameters())
+    assert_close(ntkit.ntk(function, x), expected, 1e-11)
+    try:
+        with ntkit.memory_budget(10 ** draw.uniform(4.3, 5.3)):
+            product = ntkit.Kernel(function, x) @ v
+    except ntkit.NTKError as error:
+        assert isinstance(error, MemoryError) or "where it is in the batch" in str(error)
+    else:
+        assert_close(product, expected @ v, 1e-10)
+
+
 @pytest.mark.parametrize("seed", range(250))
 def test_a_random_graph_is_exact(seed, monkeypatch):
     def strict(self, gradients):  # The self-check would mend a wrong rule, and so hide it.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ntkit
 import oracle
@@ -81,3 +82,14 @@ def test_a_write_through_a_view_in_a_chain(write, width):
 
     net, x = Net(nn.Linear(2, width), nn.Linear(width, 1)).double(), points(4, 2)
     assert_close(ntkit.ntk(net, x), oracle.of_output(net(x), net.parameters()))
+
+
+def test_a_checkpoint_that_would_be_recomputed_on_other_parameters():
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return self[1](checkpoint(self[0], x, use_reentrant=False))
+
+    net = Net(nn.Sequential(nn.Linear(2, 4), nn.Tanh()), nn.Linear(4, 1))
+    lent = {name: nn.Parameter(2 * p.detach()) for name, p in net.named_parameters()}
+    with pytest.raises(ntkit.NTKError, match="checkpoint recomputes Linear"):
+        ntkit.ntk(lambda x: torch.func.functional_call(net, lent, x), points(3, 2), params=lent)

@@ -65,7 +65,8 @@ def _in_blocks(queue: Sequence[Bilinear], vectors: Tensor) -> Iterator[tuple[Bil
     samples, outputs, _ = vectors.shape
     widths = (max(outputs * one.matrices.shape[1], one.far.shape[1]) for one in queue)
     room = _CPU_BLOCK if vectors.is_cpu else _ACCELERATOR_BLOCK
-    size = max(room // max(_COLUMNS, *widths, 0), _FEWEST_SAMPLES)
+    width = max(_COLUMNS, *widths, 0)
+    size = max(room // width, min(_FEWEST_SAMPLES, 4 * room // width), 1)
     for block in (slice(start, start + size) for start in range(0, samples, size)):
         for near, far, matrices in queue:
             near = None if near is None else near[block].to(vectors.dtype)

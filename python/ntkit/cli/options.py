@@ -8,8 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ntkit.io.results import aligned as aligned
-
 BUILT_IN_FLAGS = ("widths", "activation", "init", "bias", "wide_layer")
 
 

@@ -1,16 +1,23 @@
 """Evaluates a model in chunks of samples, when its factors exceed the memory budget."""
 
+import math
+import warnings
 from collections.abc import Callable
-from typing import TypeAlias
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ntkit.arrays import equal_pairs, nearly_equal
 from ntkit.backend.portable import Backend
 from ntkit.errors import NTKError, NTKMemoryError, NTKValueError
 from ntkit.extract.batch import Batch
+from ntkit.extract.footprint import Footprint, TooLarge
+from ntkit.extract.graph.forward import ModelFailure, Runner
 from ntkit.extract.meter import OverBudget
+from ntkit.extract.positions import position_suspect
 from ntkit.extract.selection import Selection
 from ntkit.jacobian.parts import Cost
 from ntkit.jacobian.protocol import Chunked, Held, Parameter, even_ranges
@@ -18,6 +25,7 @@ from ntkit.memory import format_bytes, working_budget
 
 # It takes a batch, its share of the budget, and whether the model has been probed on it already.
 Evaluate: TypeAlias = Callable[[Batch, float, bool], Held]
+Sandboxed: TypeAlias = Callable[[Callable[[Runner], Any], Batch], Any]  # See `Extractor`.
 
 _SHARE = 0.3  # Two chunks are held at once, beside temporaries.
 _LARGEST = 2**28  # Bytes in a chunk. Larger ones are no faster.
@@ -29,11 +37,10 @@ def in_chunks(
     per_sample: int,
     most: int | None,
     selection: Selection,
-    is_chain: bool,
+    sandboxed: Sandboxed | None,
 ) -> Chunked:
     """Go through every chunk once, so that any fault is found now. `per_sample` is in bytes, and
-    `most` limits a chunk's samples. A plain chain is decided by its parameters alone."""
-    batch = batch.mapped(lambda tensor: tensor.detach().clone())
+    `most` limits a chunk's samples. A plain chain has no `sandboxed`, and needs no checks."""
     batch.require_finite()
     size = most or len(batch) * 3 // 4
     why = (
@@ -46,7 +53,7 @@ def in_chunks(
         if (size := min(int(room // per_sample), size)) < 2:
             raise too_large(2 * per_sample / _SHARE, "even two samples at a time", batch.device)
         try:
-            return _Chunks(evaluate, batch, size, is_chain).first_pass(selection, why)
+            return _Chunks(evaluate, batch, size, sandboxed).first_pass(selection, why)
         except OverBudget as over:
             per_sample, size = max(per_sample, over.per_sample), size * 3 // 4
 
@@ -54,8 +61,10 @@ def in_chunks(
 class _Chunks:
     """Evaluates any range of samples again, and raises unless it gives what it gave at first."""
 
-    def __init__(self, evaluate: Evaluate, batch: Batch, size: int, is_chain: bool) -> None:
-        self._evaluate, self._batch, self._size, self._is_chain = evaluate, batch, size, is_chain
+    def __init__(
+        self, evaluate: Evaluate, batch: Batch, size: int, sandboxed: Sandboxed | None
+    ) -> None:
+        self._evaluate, self._batch, self._size, self._sandboxed = evaluate, batch, size, sandboxed
         self._ranges = even_ranges(len(batch), size)
         self._tangents: dict[str, Tensor] = {}
 
@@ -77,13 +86,51 @@ class _Chunks:
         self._values = [
             (name, p, p.detach().clone(), p.requires_grad) for name, p in selection.parameters()
         ]
-        if not self._agrees(slice(size // 2, size // 2 + max(size - 1, 2))):
+        if self._sandboxed is not None and (fault := self._position_fault(self._sandboxed)):
             raise NTKValueError(
-                f"ntk: a sample's gradient depends on where it is in the batch. {why} Raise the "
-                "budget."
+                f"ntk: {fault}. {why} Raise the budget, or tell the rows apart by an input of "
+                "their own, as in ntkit.Inputs(x, is_boundary)."
             )
         coverage = selection.coverage(parameters, explicit)
         return Chunked(self._seen[0], tuple(parameters.values()), coverage, self, size, cost)
+
+    def _position_fault(self, sandboxed: Sandboxed) -> str | None:
+        """Say why the chunks may not give what the whole batch would."""
+        batch, size = self._batch, self._size
+        agrees = bool(self._agrees(slice(size // 2, size // 2 + max(size - 1, 2))))
+        with suppress(NTKError):  # The model may need more rows than two.
+            agrees = agrees and bool(self._agrees(slice(len(batch) - 2, len(batch))))
+        if not agrees:
+            return "a sample's gradient depends on where it is in the batch"
+        if suspect := sandboxed(lambda runner: position_suspect(runner, batch), batch):
+            whole = sandboxed(self._whole_witness, batch)
+            if whole is None or not all(map(nearly_equal, whole, self._seen, self._seen)):
+                outcome = "cannot be run" if whole is None else "gives other results"
+                return (
+                    f"a sample's gradient may depend on where it is in the batch: {suspect}, and a "
+                    f"check on the whole batch {outcome}"
+                )
+        return None
+
+    def _whole_witness(self, runner: Runner) -> list[Tensor] | None:
+        """Compute the witness of the whole batch in forward mode, which keeps no graph. Return None
+        if even that does not fit, or if the model has no forward mode."""
+        stand_ins, batch = runner.sandbox.stand_ins, self._batch
+        cast = iter(runner.first(batch.slice(self._ranges[0]))[1].tensors)
+        footprint = Footprint(limit=working_budget(batch.device) / 2)
+        with suppress(TooLarge, ModelFailure, RuntimeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # From torch's own first use.
+            with forward_ad.dual_level():
+                for name, parameter, _, _ in self._values:
+                    own = stand_ins.of(parameter).requires_grad_(False)
+                    if name in self._tangents:
+                        tangent = self._tangents[name].view_as(own)
+                        own.copy_(forward_ad.make_dual(own.clone(), tangent))
+                with footprint:
+                    rows = runner.rows(batch.mapped(lambda tensor: tensor.to(next(cast).dtype)))
+                output, change = forward_ad.unpack_dual(rows)
+                return None if change is None else [output.detach(), change.detach()]
+        return None
 
     def __call__(self, samples: slice) -> Held:
         equal = equal_pairs([(now, then) for _, now, then, _ in self._values])
@@ -95,7 +142,7 @@ class _Chunks:
         return block
 
     def _agrees(self, samples: slice) -> Held | None:
-        block = self._evaluate(self._batch.slice(samples), float("inf"), True)
+        block = self._evaluate(self._batch.slice(samples), math.inf, True)
         pairs, tight = zip(self._witness(block), self._seen, strict=True), samples in self._ranges
         same = all(nearly_equal(now, then[samples], then, tight) for now, then in pairs)
         return block if same else None
@@ -103,7 +150,7 @@ class _Chunks:
     def _witness(self, block: Held) -> Tensor:
         """Return what tells one Jacobian from another, (1 or 2, samples, outputs): each sample's
         output, and its change along one direction."""
-        if self._is_chain:
+        if self._sandboxed is None:
             return block.output[None]
         for name, size in block.sizes.items():
             if name not in self._tangents:

@@ -1,7 +1,9 @@
 """The one way from a model to its Jacobian."""
 
 import copy
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,6 +18,7 @@ from ntkit.extract.chain import backpropagate as chain
 from ntkit.extract.chain.recognise import recognise_chain
 from ntkit.extract.chunking import Evaluate, in_chunks, too_large
 from ntkit.extract.finite import require_finite_kernel
+from ntkit.extract.footprint import Footprint
 from ntkit.extract.graph.capture import capture, capture_output
 from ntkit.extract.graph.forward import ModelFailure, Runner, wrong_precision
 from ntkit.extract.graph.walk import depends_on
@@ -32,8 +35,10 @@ from ntkit.torch_internals import require_essentials
 T = TypeVar("T")
 
 _WHOLE_SHARE = 0.75  # Of the memory budget, which also has to hold temporaries.
-# A first try on a few samples is worth its time only if a usual model's factors would be large.
-_FEW, _USUAL_BYTES = 128, 2**15
+# Measuring a few samples is worth its time only if a usual model's factors would be large. Such a
+# model takes so many bytes for a sample, or so many times the sample's own.
+_USUAL_BYTES, _USUAL_GROWTH = 2**15, 2**8
+_PRIMES = (5, 7, 11, 13, 17, 19)
 
 
 class Extractor:
@@ -74,6 +79,8 @@ class Extractor:
         self.outputs = None if self._chain is None else self._chain[-1].fan_out
         self._convert = any(p.dtype.to_real() != self.factor_dtype for p in own.values())
         self._values: Values = {}
+        self.in_groups = False  # Whether the caller handles `ManyOutputs`, by `of_outputs`.
+        self._group: slice | None = None
         self._draws = False  # Whether the model has been seen to draw from torch's generators.
 
     def tensors(self) -> list[tuple[str, Tensor]]:
@@ -88,6 +95,12 @@ class Extractor:
         twin._convert |= any(
             own.dtype.to_real() != dtype for own, train in values.values() if train
         )
+        return twin
+
+    def of_outputs(self, group: slice) -> "Extractor":
+        """Return an extractor for a range of the model's outputs."""
+        twin = copy.copy(self)
+        twin._group, twin.in_groups = group, False
         return twin
 
     def batch(self, x: object, name: str) -> Batch:
@@ -123,15 +136,18 @@ class Extractor:
         evaluate, jacobian, per_sample = partial(self._evaluate, backend), None, 1
         try:
             if chunk is None:
-                self._try_a_few(batch, evaluate)
+                if (size := self._measured_per_sample(batch, evaluate)) and size * len(batch) > (
+                    _WHOLE_SHARE * working_budget(batch.device)
+                ):
+                    raise OverBudget(size * 2 // 3)  # Part of it is freed before the next chunk.
                 jacobian = evaluate(batch, _WHOLE_SHARE, False, lasting)
         except OverBudget as over:
             per_sample = over.per_sample  # Leaving this block frees what was computed so far.
         if jacobian is None and not self.independent:
-            size = per_sample * len(batch) / _WHOLE_SHARE
-            raise too_large(size, "samples that interact, and so cannot be split,", batch.device)
-        is_chain = self._chain is not None
-        found = jacobian or in_chunks(evaluate, batch, per_sample, chunk, self.selection, is_chain)
+            needed = per_sample * len(batch) / _WHOLE_SHARE
+            raise too_large(needed, "samples that interact, and so cannot be split,", batch.device)
+        sandboxed = self.sandboxed if self._chain is None else None
+        found = jacobian or in_chunks(evaluate, batch, per_sample, chunk, self.selection, sandboxed)
         if not found.parameters:
             raise self.selection.nothing_to_train()
         return found
@@ -147,18 +163,24 @@ class Extractor:
             raise self.selection.nothing_to_train()
         return jacobian
 
-    def _try_a_few(self, batch: Batch, evaluate: Evaluate) -> None:
-        """Only running a model shows what it needs, and a whole batch may be too much."""
-        small = len(batch) * _USUAL_BYTES <= min(chosen_budget(), 2**30)
-        if self._chain is not None or len(batch) < 4 * _FEW or small or not self.independent:
-            return
-        try:
-            evaluate(batch.slice(slice(_FEW)), 0.0, True)
-        except OverBudget as over:
-            if over.per_sample * len(batch) > _WHOLE_SHARE * working_budget(batch.device):
-                raise
-        except NTKError:
-            pass  # It may need the whole batch. A real fault comes again.
+    def _measured_per_sample(self, batch: Batch, evaluate: Evaluate) -> int:
+        """Return the most bytes that a sample takes in an evaluation of a few, or 0 if unknown."""
+        if self._chain is not None or len(batch) < 2 * _PRIMES[0]:
+            return 0
+        usual = max(_USUAL_BYTES * len(batch), _USUAL_GROWTH * sum(t.nbytes for t in batch.tensors))
+        if usual <= 2**30 and chosen_budget() == math.inf:
+            return 0
+        sizes = [tensor.numel() for _, tensor in self.tensors()]
+        few = min(_PRIMES, key=lambda prime: sum(size for size in sizes if size % prime == 0))
+        footprint = Footprint(few)
+
+        def measure() -> None:
+            with footprint:
+                evaluate(batch.slice(slice(few)), math.inf, True)
+
+        with suppress(NTKError):  # It may need the whole batch. A real fault comes again.
+            shielded(measure)
+        return footprint.peak // few
 
     def _evaluate(
         self, backend: Backend, batch: Batch, share: float, probed: bool, lasting: bool = False
@@ -168,7 +190,7 @@ class Extractor:
             with ordinary_torch(batch.device):
                 how = self.factor_dtype, share, self.selection, self._values, backend
                 return self._checked(*chain.backpropagate(self._chain, batch, *how))
-        what = batch, self.selection, share, probed, self.independent
+        what = batch, self.selection, share, probed, self.independent, self.in_groups
         found, output = self.sandboxed(lambda runner: capture(runner, *what), batch)
         if lasting:
             with ordinary_torch(batch.device):
@@ -202,7 +224,8 @@ class Extractor:
     ) -> T:
         stand_ins = StandIns(self.selection, dtype, convert, self._values)
         sandbox = Sandbox(self.model, self.selection, stand_ins, Draws(batch.device, self._draws))
-        result = sandbox.run(partial(work, Runner(sandbox, self.selection, dtype)), batch.device)
+        runner = Runner(sandbox, self.selection, dtype, self._group)
+        result = sandbox.run(partial(work, runner), batch.device)
         self._draws = sandbox.draws.were_seen
         return result
 

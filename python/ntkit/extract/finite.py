@@ -49,6 +49,7 @@ def _crude_bound(jacobian: Held) -> float:
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> float:
+    tensors = [t if t.stride(0) else t[:1] for t in tensors]  # One row bounds its repeats.
     if tensors[0].is_cpu:  # On one thread: torch's OpenMP would hang in a forked child.
         return sum(float(np.einsum("i,i", *[t.numpy().ravel()] * 2)) for t in tensors)
     # One number crosses to the host, so the device is waited for once.

@@ -5,6 +5,8 @@ import torch
 from ntkit.memory import ALWAYS_FITS, chosen_budget, working_budget
 
 _STEP_BYTES = 2**24  # Of a temporary that is made for a few samples at a time.
+# Each group of outputs runs the model again, so a group is not made smaller than these.
+_GROUP_BYTES, _FEWEST_OUTPUTS = 2**25, 16
 
 
 class OverBudget(Exception):
@@ -14,11 +16,29 @@ class OverBudget(Exception):
         self.per_sample = per_sample  # Bytes, at least.
 
 
+class ManyOutputs(Exception):
+    """The backprops grow as the square of the outputs, which should be taken in groups."""
+
+    def __init__(self, outputs: int, entries: float) -> None:
+        self.outputs, self._entries = outputs, entries  # Samples times outputs, in a group.
+
+    def at_a_time(self, samples: int) -> int:
+        return max(int(self._entries / samples), _FEWEST_OUTPUTS)
+
+
 class Meter:
+    """Adds up what an evaluation is about to allocate, against its `share` of the memory budget.
+    If the caller is able to take the outputs `in_groups`, it is told when that would pay."""
+
     def __init__(
-        self, samples: int, dtype: torch.dtype, device: torch.device, share: float
+        self,
+        samples: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        share: float,
+        in_groups: bool = False,
     ) -> None:
-        """`share` is of the memory budget."""
+        self._in_groups = in_groups
         self.dtype, self._samples, self._device, self._share = dtype, samples, device, share
         self._per_sample = 0
         self._limit: float | None = None  # Asked for once, before it has been eaten into.
@@ -32,6 +52,16 @@ class Meter:
             self._limit = self._share * working_budget(self._device)
         if total > self._limit:
             raise OverBudget(self._per_sample)
+
+    def reserve_backprops(self, outputs: int, sizes: list[int]) -> None:
+        """Reserve backprops for all outputs, given the size of each site's for one output."""
+        one_output = sum(sizes) * self.dtype.itemsize
+        is_square = max(sizes, default=0) >= outputs * self._samples
+        if self._in_groups and is_square and outputs > _FEWEST_OUTPUTS:
+            room = min(_GROUP_BYTES, chosen_budget() / 4)
+            if outputs * one_output > room:
+                raise ManyOutputs(outputs, self._samples * room / one_output)
+        self.reserve(outputs * sum(sizes) // max(self._samples, 1))
 
     def samples_at_a_time(self, numbers_per_sample: int) -> int:
         room = min(_STEP_BYTES, chosen_budget() / 16)

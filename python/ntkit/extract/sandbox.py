@@ -6,7 +6,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.modules import module as all_modules
 
 from ntkit import torch_internals as internals
 from ntkit.errors import NTKValueError
+from ntkit.extract.batch import Batch
 from ntkit.extract.modules import Changes, Copier, lend
 from ntkit.extract.randomness import Draws
 from ntkit.extract.selection import Selection
@@ -63,6 +64,7 @@ class Sandbox:
         self._copier, self._twin = Copier(stand_ins.of), None
         self._calling = False
         self._recomputing: nn.Module | None = None
+        self._met: set[tuple[int, ...]] = set()  # Ids of each module called, and its parameters.
         # If set, it is told of each module's call: the user's module, its input, and its result,
         # which is None before the call.
         self.observer: Callable[[nn.Module, Any, Any], None] | None = None
@@ -97,15 +99,18 @@ class Sandbox:
         for sandbox in [one for one in cls._open if one._thread != threading.get_ident()]:
             sandbox._close()
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Any:
-        """Call the model on stand-ins. State that it keeps lasts until `rewind`."""
+    def call(self, batch: Batch, mode: AbstractContextManager[Any] | None = None) -> Any:
+        """Call the model on stand-ins. State that it keeps lasts until `rewind`. A function `mode`
+        sees the model's own calls, before any tensor is replaced."""
+        (args, kwargs), device = batch.arguments(), batch.device
         self._twin = self._copier(self.model) if self._twin is None else self._twin
         self.stand_ins.leave_alone((args, kwargs))
         self.stand_ins.steps, self.stand_ins.hooked = 0, False
         watching = self.draws if self.draws.are_unexplained() else nullcontext()
         try:
             self._calling = True
-            with _uncompiled(), indices_in_range(device), watching, self.stand_ins:
+            inner = mode or nullcontext()
+            with _uncompiled(), indices_in_range(device), watching, self.stand_ins, inner:
                 output = self._twin(*args, **kwargs)
         finally:
             self._calling = False
@@ -127,6 +132,14 @@ class Sandbox:
         original = self._copier.originals.get(id(module))
         if original is None and not self._changes.covers(module):
             internals.unobserved(self._meet, module)
+        held = (id(module), *map(id, internals.tables_of(module)[0].values()))
+        if self._calling:
+            self._met.add(held)
+        elif held not in self._met and any(met[0] == id(module) for met in self._met):
+            raise NTKValueError(
+                f"ntk: a checkpoint recomputes {type(module).__name__} on other parameters than "
+                "its forward pass had, as happens inside functional_call. Turn checkpointing off."
+            )
         if self.observer is not None:
             self.observer(module if original is None else original, args, None)
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+_WIDE = 64  # Narrower backprops cost too little to be worth reducing.
+
 
 class Side(NamedTuple):
     features: Tensor  # (samples, outputs or 1, width). With 1, the outputs share a row.
@@ -42,7 +44,7 @@ class Terms(NamedTuple):
         fused = []
         for term in self.fused:
             if term.left.features.shape[1] == term.right.features.shape[1] == 1:
-                fused.append(Term(joined(term.left), joined(term.right), term.offset))
+                fused.append(_narrowed(Term(joined(term.left), joined(term.right), term.offset)))
             else:
                 fused += (_of_output(term, output) for output in range(outputs))
         return Terms(fused, [_of_output(term, a) for term in self.sparse for a in range(outputs)])
@@ -55,6 +57,16 @@ class Terms(NamedTuple):
             return term._replace(left=left)
 
         return Terms(*(list(map(select, terms)) for terms in self))
+
+
+def _narrowed(term: Term) -> Term:
+    """Reduce backprops that all samples share, such as a last layer's identity, to one column."""
+    (f, g), (other_f, other_g), offset = term
+    if g.shape[2] < _WIDE or any(t.stride(0) or not len(t) for t in (g, other_g)):
+        return term
+    product = g[0, 0] @ other_g[0, 0].to(g.dtype)
+    ours, theirs = product.expand(len(g), 1, 1), other_g.new_ones(()).expand(len(other_g), 1, 1)
+    return Term(Side(f, ours), Side(other_f, theirs), offset)
 
 
 def _of_output(term: Term, output: int) -> Term:

@@ -72,5 +72,5 @@ def ntk(
         request.require_room()
     if path is not None:
         return write_kernel(path, request.gram(), progress)
-    result = request.gram().dense(out, progress)
+    result = request.dense(out, progress)
     return like(result, x1) if out is None else out

@@ -7,12 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ntkit.arrays import require_finite
 from ntkit.backend.choice import choose_backend
 from ntkit.errors import NTKError, NTKTypeError, NTKValueError, require_choice
 from ntkit.extract.extractor import Extractor
+from ntkit.extract.meter import ManyOutputs
 from ntkit.extract.selection import Params
-from ntkit.kernel.destination import require_room
+from ntkit.kernel.destination import destination, require_room
 from ntkit.kernel.gram import REDUCTIONS, Gram, dense_shape
+from ntkit.memory import return_freed_memory
+from ntkit.progress import ProgressOption, reporting, share_of
+
+_SMALL_KERNEL = (
+    2**22
+)  # Entries. A larger one is not summed over groups, as that takes a second one.
 
 
 class Request:
@@ -65,15 +73,46 @@ class Request:
         require_room(shape, self.extractor.dtype or torch.float32, self.device)
 
     def gram(self, lasting: bool = False, chunk: int | None = None) -> Gram:
-        """Evaluate the model. The arguments are those of `Extractor.jacobian`."""
+        """Evaluate the model. The arguments are those of `Extractor.jacobian`. A `lasting` Gram
+        keeps its own copy of the inputs."""
+        if lasting:
+            self.batches = [batch.copied(batch.requires_grad) for batch in self.batches]
+        return self._gram_by(self.extractor, lasting, chunk)
+
+    def dense(self, out: object, progress: ProgressOption) -> Tensor:
+        """Compute every entry. A kernel that is wanted for each output alone need not have all the
+        outputs' backprops at once, which can be as many as the square of the outputs."""
+        entries = len(self.batches[0]) * len(self.batches[-1])
+        is_small = out is None and entries <= _SMALL_KERNEL
+        self.extractor.in_groups = is_small and self._reduction in ("trace", "diagonal")
         try:
-            sides = [
-                self.extractor.jacobian(x, self._backend, lasting, chunk) for x in self.batches
-            ]
+            return self.gram().dense(out, progress)
+        except ManyOutputs as many:
+            outputs, step = many.outputs, many.at_a_time(max(map(len, self.batches)))
+        shape = dense_shape(self._reduction, *((len(self.batches[i]), outputs) for i in (0, -1)))
+        total, starts = None, range(0, outputs, step)
+        with reporting(progress) as report:
+            for done, group in enumerate(slice(start, start + step) for start in starts):
+                gram = self._gram_by(self.extractor.of_outputs(group))
+                if total is None:
+                    total = destination(None, shape, gram.dtype, self.device).zero_()
+                own = total if self._reduction == "trace" else total[:, :, group]
+                own += gram.dense(None, share_of(report, done, len(starts)) or False)
+                del gram
+                return_freed_memory()
+        assert total is not None
+        require_finite(total, "ntk", "the kernel overflows: it")
+        return total
+
+    def _gram_by(
+        self, extractor: Extractor, lasting: bool = False, chunk: int | None = None
+    ) -> Gram:
+        try:
+            sides = [extractor.jacobian(x, self._backend, lasting, chunk) for x in self.batches]
         except (NTKTypeError, NTKValueError) as error:
             raise self._explained(error) from error.__cause__
-        assert self.extractor.dtype is not None
-        return Gram(sides[0], sides[-1], self._reduction, self.extractor.dtype, self._backend)
+        assert extractor.dtype is not None
+        return Gram(sides[0], sides[-1], self._reduction, extractor.dtype, self._backend)
 
     def _explained(self, error: NTKError) -> NTKError:
         """Add the likely cause, if a list of arrays was meant as several inputs and not as rows."""

@@ -23,7 +23,7 @@ class Recipe:
     """Keeps what a kernel was made from, with copies of the values that it had then."""
 
     def __init__(self, extractor: Extractor, batch: Batch) -> None:
-        self.extractor, self.batch = extractor, batch.mapped(lambda x: x.detach().clone())
+        self.extractor, self.batch = extractor, batch.mapped(Tensor.detach)
         self._values = {
             id(tensor): (tensor.detach().clone(), tensor.requires_grad)
             for _, tensor in extractor.tensors()

@@ -41,7 +41,9 @@ def backpropagate(
 ) -> tuple[list[Found], Tensor]:
     """Return each selected parameter's parts, and the output. `share` is of the memory budget."""
     # The most that is held at once: features, slopes and backprops.
-    held = sum(2 * layer.fan_in + layers[-1].fan_out * layer.fan_out for layer in layers)
+    *hidden_layers, last = layers
+    held = sum(2 * layer.fan_in for layer in layers) + last.fan_out
+    held += last.fan_out * sum(layer.fan_out for layer in hidden_layers)
     Meter(len(batch), dtype, batch.device, share).reserve(held)
     batch.require_finite()
     x, selected = batch.cast(dtype).tensors[0], set()

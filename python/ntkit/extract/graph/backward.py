@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ntkit.arrays import real_entries
+from ntkit.arrays import real_entries, real_size
 from ntkit.extract.graph.forward import Run, backward_failure
+from ntkit.extract.meter import Meter
+from ntkit.memory import keep_to_budget
 from ntkit.torch_internals import results_of, with_memory
 
 
@@ -15,6 +17,7 @@ def pull_back(
     run: Run, cotangent: Tensor, leaves: Sequence[Tensor] = ()
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Run one vjp. Return each site's backprops, (rows, out), and each leaf's flat gradient."""
+    keep_to_budget()
     sites = run.graph.sites
     targets: list[GradientEdge | Tensor] = [GradientEdge(site.node, 0) for site in sites]
     gradients = differentiate(run.output, [*targets, *leaves], cotangent)
@@ -62,28 +65,36 @@ def random_cotangent(output: Tensor) -> Tensor:
     return drawn.add_(torch.ones_like(drawn).copysign_(drawn)).view(output.shape)
 
 
-def output_backprops(run: Run, dtype: torch.dtype) -> list[Tensor]:
+def output_backprops(run: Run, meter: Meter) -> list[Tensor]:
     """Return each site's backprops for every output, (rows, outputs, out).
 
-    Sites with the same backprops, such as a weight's and its bias's, get the same tensor.
+    Sites with the same backprops, such as a weight's and its bias's, get the same tensor. A site
+    that is the output itself gets one identity matrix, which all its rows share.
     """
-    passes = []
-    for output in range(run.output.shape[1]):
+
+    def one_pass(output: int) -> tuple[Tensor, list[Tensor]]:
         cotangent = torch.zeros_like(run.output)
         cotangent[:, output].fill_(1)
-        passes.append(pull_back(run, cotangent)[0])
+        return cotangent, pull_back(run, cotangent)[0]
 
-    stacked: dict[object, Tensor] = {}
-    backprops = []
-    for parts in zip(*passes, strict=True):
-        memory = tuple(
-            (p.data_ptr(), p.shape, p.stride() if p.shape[1] > 1 else p.stride(0)) for p in parts
-        )
-        if memory not in stacked:
-            whole = parts[0].unsqueeze(1) if len(parts) == 1 else torch.stack(parts, dim=1)
-            stacked[memory] = at_precision(with_memory(whole), dtype).contiguous()
-        backprops.append(stacked[memory])
-    return backprops
+    def memory(p: Tensor) -> object:
+        return p.data_ptr(), p.shape, p.stride() if p.shape[1] > 1 else p.stride(0)
+
+    (samples, outputs), (cotangent, first) = run.output.shape, one_pass(0)
+    keys = [memory(part) for part in first]
+    sites, stacked = {key: site for site, key in enumerate(keys)}, {}
+    if outputs > 1 and sites.pop(memory(cotangent), None) is not None:
+        identity = torch.eye(outputs, dtype=meter.dtype, device=cotangent.device)
+        stacked[memory(cotangent)] = identity.expand(samples, -1, -1)
+    meter.reserve_backprops(outputs, [real_size(first[site]) for site in sites.values()])
+    for key, site in sites.items():
+        own = at_precision(with_memory(first[site]), meter.dtype).unsqueeze(1)
+        stacked[key] = own.expand(-1, outputs, -1).contiguous()
+    for output in range(1, outputs if sites else 0):
+        parts = one_pass(output)[1]
+        for key, site in sites.items():
+            stacked[key][:, output] = with_memory(parts[site])
+    return [stacked[key] for key in keys]
 
 
 def at_precision(tensor: Tensor, dtype: torch.dtype) -> Tensor:

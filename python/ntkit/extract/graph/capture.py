@@ -31,11 +31,12 @@ def capture(
     share: float,
     probed: bool,
     independent: bool,
+    in_groups: bool,
 ) -> tuple[list[Found], Tensor]:
     """Return each selected parameter's parts, and the output, (samples, outputs).
 
     `share` is of the memory budget. A model already `probed` on this batch is not probed again.
-    Unless `independent`, samples may interact.
+    Unless `independent`, samples may interact. `in_groups` is as for `Meter`.
     """
     if isinstance(model := runner.sandbox.model, nn.Module) and runner.dtype is not None:
         widths = [m.out_features for m in model.modules() if isinstance(m, nn.Linear)]
@@ -51,7 +52,7 @@ def capture(
         )
     linear = not run.graph.has_user_code
     reached, left_out = run.graph.reached, run.graph.left_out
-    output, meter = run.output.detach().to(dtype, copy=True), _meter(run, dtype, share)
+    output, meter = run.output.detach().to(dtype, copy=True), _meter(run, dtype, share, in_groups)
     ownership = find_layouts(run)
     probe = None
     if len(output) and reached and not probed:
@@ -94,11 +95,11 @@ def capture_output(output: Tensor, selection: Selection) -> tuple[list[Found], T
     return [found[key] for key in run.graph.reached], run.output.detach().to(dtype, copy=True)
 
 
-def _meter(run: Run, dtype: torch.dtype, share: float) -> Meter:
-    samples, outputs = run.output.shape
+def _meter(run: Run, dtype: torch.dtype, share: float, in_groups: bool = False) -> Meter:
+    samples = len(run.output)
     values = {site.node: math.prod(site.shape) for site in run.graph.sites}
-    meter = Meter(samples, dtype, run.output.device, share)
-    meter.reserve(sum(values.values()) * (_HELD_PER_VALUE + 2 * outputs - 1) // max(samples, 1))
+    meter = Meter(samples, dtype, run.output.device, share, in_groups)
+    meter.reserve(sum(values.values()) * _HELD_PER_VALUE // max(samples, 1))
     return meter
 
 
@@ -115,7 +116,7 @@ def _from_sites(
     if not covered:
         return {}, graph.reached
 
-    backprops = output_backprops(run, meter.dtype)
+    backprops = output_backprops(run, meter)
     for site, layout, rows in zip(graph.sites, layouts, backprops, strict=True):
         leaves = site.view.origin.leaves.keys()
         if layout is not None and not leaves <= uncovered:

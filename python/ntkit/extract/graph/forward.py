@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ntkit.extract.batch import Batch
 from ntkit.extract.graph.walk import Graph, depends_on, read_graph
 from ntkit.extract.sandbox import Sandbox
 from ntkit.extract.selection import Selection
-from ntkit.memory import ran_out_of_memory
+from ntkit.memory import keep_to_budget, ran_out_of_memory
 from ntkit.torch_internals import trees
 
 
@@ -41,10 +41,22 @@ class ModelFailure(Exception):
 
 
 class Runner:
-    """Calls the model in a sandbox. `dtype` is the precision, if one is asked for."""
+    """Calls the model in a sandbox. `dtype` is the precision, if one is asked for. `outputs` can
+    keep a range of the model's outputs, and leave out the rest."""
 
-    def __init__(self, sandbox: Sandbox, selection: Selection, dtype: torch.dtype | None) -> None:
-        self.sandbox, self.dtype, self._selection = sandbox, dtype, selection
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        selection: Selection,
+        dtype: torch.dtype | None,
+        outputs: slice | None = None,
+    ) -> None:
+        self.sandbox, self.dtype, self._selection, self._outputs = (
+            sandbox,
+            dtype,
+            selection,
+            outputs,
+        )
         self.rewinds = False  # Whether each call starts from the model's first state.
         self._requires_grad = False  # Whether the input does, as a PDE residual may need.
 
@@ -93,7 +105,7 @@ class Runner:
                 f"ntk: {batch.name} is on {batch.device} and the model's output is on "
                 f"{output.device}. Move the model and its input to one device."
             )
-        settled, rows = batch.one_row_each(output)
+        settled, rows = self._as_rows(batch, output)
         run = self.read(output, rows)
         run.graph.has_user_code |= self.sandbox.stand_ins.hooked
         if any(depends_on(other, run.selected) for other in others):
@@ -110,17 +122,23 @@ class Runner:
 
     def rows(self, batch: Batch) -> Tensor:
         """Return the output as (samples, outputs), without reading its graph."""
-        return batch.one_row_each(self.output(batch))[1]
+        return self._as_rows(batch, self.output(batch))[1]
 
-    def output(self, batch: Batch) -> Tensor:
-        return self._call(batch)[0]
+    def _as_rows(self, batch: Batch, output: Tensor) -> tuple[Batch, Tensor]:
+        settled, rows = batch.one_row_each(output)
+        return settled, rows if self._outputs is None else rows[:, self._outputs]
 
-    def _call(self, batch: Batch) -> list[Tensor]:
+    def output(self, batch: Batch, mode: Any = None, copy: bool = True) -> Tensor:
+        """Call the model under a function `mode`. Unless `copy`, it gets the batch's own memory."""
+        return self._call(batch, mode, copy)[0]
+
+    def _call(self, batch: Batch, mode: Any = None, copy: bool = True) -> list[Tensor]:
         """Return the model's output, and then any other tensors that came with it."""
         if self.rewinds:
             self.sandbox.rewind()
+        keep_to_budget()
         try:
-            output = self.sandbox.call(*batch.copied(self._requires_grad).arguments(), batch.device)
+            output = self.sandbox.call(batch.copied(self._requires_grad) if copy else batch, mode)
         except NTKError:
             raise
         except Exception as error:
