@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -15,9 +16,10 @@ import torch
 import ntkit
 import oracle
 import wild_zoo
-from ntkit.kernel import disk
+from ntkit.kernel import disk, resuming
 from oracle import assert_close, points
 from products import jacobian_of
+from tools import ROOT
 
 NET, X = ntkit.MLP([2, 9, 2], dtype=torch.float64), points(37, 2)
 
@@ -32,13 +34,13 @@ def names(path):
     return sorted(file.name for file in path.parent.iterdir())
 
 
-def interrupted(path, model=NET, x=X, share=0.4):
+def interrupted(path, model=NET, x=X, share=0.4, **options):
     def stop(done):
         if done > share:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        ntkit.ntk(model, x, out=path, progress=stop)
+        ntkit.ntk(model, x, out=path, progress=stop, **options)
 
 
 @pytest.mark.parametrize("other", [None, points(11, 2, seed=1), points(0, 2)])
@@ -72,10 +74,113 @@ def test_an_interrupted_run_keeps_the_old_file_and_resumes(path, monkeypatch):
     assert heard[0] > 0.4 and names(path) == ["K.npy"]
 
 
-def test_a_record_of_the_first_format(path):
+def edit_record(path, **fields):
+    record = path.with_suffix(".npy.resume")
+    record.write_text(json.dumps(json.loads(record.read_text()) | fields))
+
+
+def unfinished(path):
+    return [path.with_suffix(f".npy.{end}").read_bytes() for end in ("partial", "resume")]
+
+
+def test_a_record_of_the_second_format(path):
     interrupted(path)
-    record = json.loads(path.with_suffix(".npy.resume").read_text())
-    assert record == {"version": 1, "fingerprint": record["fingerprint"], "side": 8, "done": 7}
+    record = json.loads(unfinished(path)[1])
+    assert list(record)[4:] == ["layout", "origin", "sketch", "checksums"]
+    assert (record["version"], record["side"], record["done"]) == (2, 8, 7)
+    assert len(record["sketch"]) == len(record["checksums"]) == 5
+
+
+@pytest.fixture
+def old(path):
+    """The unfinished file of commit 92ab391 lies at `path`. This gives its model and its input."""
+    for end in ("partial", "resume"):
+        shutil.copy(ROOT / f"tests/reference/stored/K.npy.{end}", path.parent)
+    return ntkit.MLP([2, 3, 2], dtype=torch.float64), ntkit.grid(5, 4, dtype=torch.float64)
+
+
+def test_a_record_of_the_first_format(path, old, backend):
+    heard = []
+    found = np.array(ntkit.ntk(*old, out=path, backend=backend, progress=heard.append))
+    assert heard[0] == 7 / 15 and np.array_equal(found, found.T)
+    assert_close(found, oracle.kernel(*old))
+
+
+@pytest.mark.parametrize("fault", ["model", "input", "done", "entry"])
+def test_tiles_of_the_first_format_must_agree(path, old, fault):
+    net, x = old
+    net.layers[0].bias.data[0] += 1e-10 * (fault == "model")
+    x[13, 0] += 1e-10 * (fault == "input")
+    edit_record(path, fingerprint="of another processor", done=8 if fault == "done" else 7)
+    if fault == "entry":
+        np.memmap(f"{path}.partial", "f8", "r+", 128, (40, 40))[2, 20] *= 1 + 1e-15
+    before = unfinished(path)
+    with pytest.raises(ntkit.NTKError, match=r"another model.*or is damaged"):
+        ntkit.ntk(net, x, out=path)
+    assert unfinished(path) == before
+
+
+@pytest.mark.parametrize("other", [None, points(21, 2, seed=1)])
+@pytest.mark.parametrize("outputs", ["matrix", "trace", "diagonal", "full"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_another_backend_and_budget_go_on_from_the_finished_tiles(path, dtype, outputs, other):
+    options, heard = {"x2": other, "outputs": outputs, "dtype": dtype}, []
+    interrupted(path, **options)
+    with ntkit.memory_budget(4000):
+        found = ntkit.ntk(NET, X, out=path, backend="torch", progress=heard.append, **options)
+    expected = oracle.kernel(NET, X, other, outputs=outputs)
+    assert_close(np.array(found), expected, 1e-12 if dtype == torch.float64 else 1e-5)
+    assert heard[0] > 0.4
+    assert other is not None or np.array_equal(found, found.transpose(resuming.MIRRORS[outputs]))
+
+
+@pytest.mark.parametrize("name", ["deep sdf", "hash grid", "experts"])
+def test_another_release_and_thread_count_go_on(path, name, monkeypatch, set_threads):
+    net, x, heard = wild_zoo.MODELS[name][0](), points(30, 3), []
+    interrupted(path, net, x)
+    monkeypatch.setattr(resuming, "__version__", "99")
+    set_threads(1)
+    found = ntkit.ntk(net, x, out=path, progress=heard.append)
+    assert_close(np.array(found), oracle.kernel(net, x))
+    assert heard[0] > 0.4
+
+
+def test_a_change_is_noticed_on_another_backend_too(path):
+    interrupted(path, outputs="diagonal")
+    before, moved, swapped = unfinished(path), X.clone(), lambda x: NET(x).flip(1)
+    moved[36, 1] += 1e-9  # No finished tile has this sample.
+    for model, x, x2 in ((NET, moved, None), (swapped, X, None), (NET, X, X.clone())):
+        with pytest.raises(ntkit.NTKError, match="another model, input"):
+            ntkit.ntk(model, x, x2, out=path, outputs="diagonal", backend="torch")
+    assert unfinished(path) == before
+
+
+def test_a_change_that_keeps_the_diagonal_is_noticed(path):
+    layer = torch.nn.Linear(2, 1).double()
+    interrupted(path, layer)
+    with pytest.raises(ntkit.NTKError, match="more than rounding"):
+        ntkit.ntk(layer, torch.cat([-X[:1], X[1:]]), out=path, backend="torch")
+
+
+@pytest.mark.parametrize("how", ["auto", "torch"])
+@pytest.mark.parametrize("fault", [9999, 8, 5, "zeros", "bit", "mirror bit", "nan"])
+def test_what_a_record_claims_wrongly_is_computed_again(path, fault, how):
+    interrupted(path)
+    data = np.memmap(f"{path}.partial", "f8", "r+", 128, (74, 74))
+    if isinstance(fault, int):
+        edit_record(path, done=fault)
+    elif fault in ("zeros", "nan"):
+        data[:20] = 0 if fault == "zeros" else np.nan
+    else:
+        data.view("i8")[(20, 20) if fault == "bit" else (3, 40)] ^= 1
+    with pytest.warns(UserWarning, match="computed again"):
+        interrupted(path, share=0.45, backend=how)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The repair itself may have been interrupted.
+        found = np.array(ntkit.ntk(NET, X, out=path, backend=how))
+    assert_close(found, oracle.kernel(NET, X))
+    assert np.array_equal(found, found.T)
+    assert how == "torch" or np.array_equal(found, ntkit.ntk(NET, X))
 
 
 def test_a_changed_model_or_input_is_noticed_and_nothing_is_lost(path):
@@ -93,7 +198,7 @@ def test_a_changed_model_or_input_is_noticed_and_nothing_is_lost(path):
     [
         (lambda data, record: record.write_text("{"), "damaged"),
         (lambda data, record: record.write_text('{"version": 1, "done": 3}'), "damaged"),
-        (lambda data, record: record.write_text('{"version": 2}'), "needs a later ntkit"),
+        (lambda data, record: record.write_text('{"version": 3}'), "needs a later ntkit"),
         (lambda data, record: record.unlink(), "missing"),
         (lambda data, record: os.truncate(data, 1000), "cut short"),
     ],

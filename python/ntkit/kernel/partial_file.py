@@ -21,17 +21,31 @@ from numpy.typing import NDArray
 from ntkit.errors import NTKFileError
 from ntkit.memory import format_bytes
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 
 
 class Record(NamedTuple):
+    """Says which kernel a file belongs to, and how far it is. Version 1 has only three fields."""
+
     fingerprint: str
     side: int  # Of a tile, in samples.
-    done: int = 0  # Tiles, in their fixed order.
+    done: int  # Tiles, in their fixed order.
+    layout: str | None = None
+    origin: str | None = None
+    sketch: list[float] | None = None
+    checksums: list[int] | None = None
+
+    def is_valid(self, version: int) -> bool:
+        def holds(values: object, kind: type) -> bool:
+            return isinstance(values, list) and all(type(value) is kind for value in values)
+
+        if not (holds([self.side, self.done], int) and 1 < self.side < 2**62 and self.done >= 0):
+            return False
+        return version == 1 or (holds(self.sketch, float) and holds(self.checksums, int))
 
 
 def checked_path(given: "str | os.PathLike[str]") -> Path:
-    """Before any time is spent on what goes in it."""
+    """Check the name of a kernel's file, before any time is spent on what goes in it."""
     path = Path(given)
     if path.suffix != ".npy":
         raise NTKFileError(f"ntk: the name of the file must end in .npy, and '{path}' does not.")
@@ -42,7 +56,8 @@ def checked_path(given: "str | os.PathLike[str]") -> Path:
 
 
 class PartialFile:
-    """One process calls `claim`, `begin`, `note` and `finish`; any may `join` and `write`."""
+    """A kernel's file while it is written. One process calls `claim`, `begin`, `note` and `finish`,
+    and any may `join` and `write`."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._path, self._shape, self._dtype = path, shape, dtype
@@ -57,6 +72,11 @@ class PartialFile:
         self._file: int | None = None
         self.token = f"unfinished {uuid.uuid4().hex}".encode()  # In the header's place, meanwhile.
 
+    @property
+    def name(self) -> Path:
+        """This is where the data lies until it is finished."""
+        return self._data
+
     def __enter__(self) -> "PartialFile":
         return self
 
@@ -65,7 +85,7 @@ class PartialFile:
             os.close(self._file)
 
     def claim(self) -> Record | None:
-        """Lock the file. Gives an earlier run's record, if it has anything worth keeping."""
+        """Lock the file, and return an earlier run's record if it has anything worth keeping."""
         import fcntl
 
         with self._errors():
@@ -79,19 +99,15 @@ class PartialFile:
             self._require_own()
             return self._earlier() if os.fstat(self._file).st_size else None
 
-    def begin(self, planned: Record, earlier: Record | None) -> Record:
-        """The record to go on from."""
+    def has_full_size(self) -> bool:
         assert self._file is not None
-        if earlier is not None and earlier.fingerprint != planned.fingerprint:
-            raise self._unusable(
-                f"the unfinished '{self._data}' is of another model, input, option, processor or "
-                "version of ntkit, or was rounded otherwise under another memory budget. Go back "
-                "to that to resume it"
-            )
+        return os.fstat(self._file).st_size == self._size
+
+    def begin(self, record: Record) -> None:
+        """Make the file ready to go on from this record. With no tile done, it starts empty."""
+        assert self._file is not None
         with self._errors():
             status = os.fstat(self._file)
-            if earlier is not None and status.st_size != self._size:
-                raise self._unusable(f"'{self._data}' has been cut short or changed")
             missing = self._size - 512 * status.st_blocks
             if missing > (free := shutil.disk_usage(self._data).free):
                 if status.st_size == 0:
@@ -100,26 +116,36 @@ class PartialFile:
                     f"ntk: '{self._path}' needs {format_bytes(missing)} more, and its disk has "
                     f"{format_bytes(free)} free. Make room, and run the same again."
                 )
-            if earlier is None:
-                self.note(planned)
+            self.note(record)
+            if record.done == 0:
                 os.ftruncate(self._file, 0)
                 os.ftruncate(self._file, self._size)
             self._write_at(np.frombuffer(self.token, np.uint8), 0)
             self.flush()
-        return earlier or planned
 
     def join(self, token: bytes) -> None:
-        """`token` is that of the process that began, and shows that this is the same file."""
+        """Open the file. The `token` of the process that began shows that it is the same one."""
         with self._errors():
             self._file = os.open(self._data, os.O_RDWR) if self._file is None else self._file
             if os.pread(self._file, len(token), 0) != token:
                 raise NTKFileError(f"ntk: '{self._path}' must be on a disk that all ranks share.")
 
     def write(self, tile: NDArray[Any], row: int, column: int) -> None:
-        entry = math.prod(self._shape[2:]) * self._dtype.itemsize
         with self._errors():
             for i, line in enumerate(tile if tile.size else (), start=row):
-                self._write_at(line, len(self._header) + (i * self._shape[1] + column) * entry)
+                self._write_at(line, self._offset(i, column))
+
+    def read(self, rows: range, columns: range) -> NDArray[Any]:
+        assert self._file is not None
+        tile = np.zeros((len(rows), len(columns), *self._shape[2:]), self._dtype)
+        with self._errors():
+            for i, line in enumerate(tile if tile.size else (), start=rows.start):
+                os.preadv(self._file, [line.data.cast("B")], self._offset(i, columns.start))
+        return tile
+
+    def _offset(self, row: int, column: int) -> int:
+        entry = math.prod(self._shape[2:]) * self._dtype.itemsize
+        return len(self._header) + (row * self._shape[1] + column) * entry
 
     def flush(self) -> None:
         assert self._file is not None
@@ -157,24 +183,22 @@ class PartialFile:
         try:
             stored = json.loads(self._record.read_text())
             version = stored.pop("version")
-            record = Record(**stored) if version == RECORD_VERSION else None
+            if version == 1:
+                stored = {field: stored[field] for field in Record._fields[:3]}
+            record = None if version > RECORD_VERSION else Record(**stored)
         except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
-            raise self._unusable(f"'{self._record}' is missing or damaged") from None
+            raise self.unusable(f"'{self._record}' is missing or damaged") from None
         if record is None:
-            raise self._unusable(
-                f"'{self._record}' has format {version}, which needs a later ntkit"
-            )
-        if not (
-            type(record.side) is type(record.done) is int and record.side > 1 and record.done >= 0
-        ):
-            raise self._unusable(f"'{self._record}' is damaged")
+            raise self.unusable(f"'{self._record}' has format {version}, which needs a later ntkit")
+        if not record.is_valid(version):
+            raise self.unusable(f"'{self._record}' is damaged")
         return record if record.done else None
 
-    def _unusable(self, cause: str) -> NTKFileError:
+    def unusable(self, cause: str) -> NTKFileError:
         return NTKFileError(f"ntk: {cause}. To start again instead, delete '{self._data}'.")
 
     def _require_own(self) -> None:
-        """The lock is on the open file, and the name may since have passed to another."""
+        """Raise if the name has passed to another file. The lock holds only the open one."""
         assert self._file is not None
         if not (self._data.exists() and os.path.samestat(os.fstat(self._file), self._data.stat())):
             raise NTKFileError(f"ntk: '{self._data}' was deleted or replaced while it was written.")
