@@ -25,6 +25,7 @@ __all__ = [
     "eigenvalues",
     "grid",
     "infinite_width_ntk",
+    "load",
     "memory_budget",
     "min_eigenvalue",
     "ntk",
@@ -37,7 +38,7 @@ __all__ = [
 if TYPE_CHECKING:
     from ntkit.backend.choice import backends
     from ntkit.kernel.function import ntk
-    from ntkit.kernel.operator import Kernel
+    from ntkit.kernel.operator import Kernel, load
     from ntkit.memory import memory_budget
     from ntkit.networks.coordinates import grid
     from ntkit.networks.infinite_width import infinite_width_ntk
@@ -60,6 +61,7 @@ else:
         "eigenvalues": "solvers.dense",
         "grid": "networks.coordinates",
         "infinite_width_ntk": "networks.infinite_width",
+        "load": "kernel.operator",
         "memory_budget": "memory",
         "min_eigenvalue": "solvers.smallest",
         "ntk": "kernel.function",

@@ -116,7 +116,21 @@ def test_cross_pairs_the_two_routes_and_the_two_precisions(name):
 
 def test_cross_of_unrelated_models_is_zero():
     one, other = (ntkit.Kernel(nn.Linear(2, n), points(3, 2)) for n in (1, 2))
-    assert torch.equal(one.cross(other), torch.zeros(3, 6))
+    with pytest.warns(UserWarning, match="share no parameter"):
+        assert torch.equal(one.cross(other), torch.zeros(3, 6))
+
+
+def test_numpy_takes_a_kernel_for_its_matrix(monkeypatch):
+    net, x = ntkit.MLP([2, 5, 2], dtype=torch.float64), points(4, 2)
+    kernel, expected = ntkit.Kernel(net, x), oracle.kernel(net, x)
+    assert_close(np.asarray(kernel), expected)
+    assert np.array(kernel, np.float32).dtype == kernel.__array__(np.float32).dtype == np.float32
+    with pytest.raises(ValueError, match="copy=False"):
+        kernel.__array__(copy=False)
+    with pytest.raises(MemoryError, match=r"1,000,000 × 1,000,000 float32 kernel needs 4\.0 TB"):
+        np.asarray(ntkit.Kernel(nn.Linear(1, 1), torch.zeros(10**6, 1)))
+    monkeypatch.setattr(ntkit.Kernel, "__array__", lambda *_, **__: pytest.fail("it was formed"))
+    assert_close(np.eye(8) @ kernel, expected)
 
 
 def test_arrays_in_arrays_out_and_scipy():

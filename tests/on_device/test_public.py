@@ -82,6 +82,23 @@ def _descent(s):
     return nt.predict.gradient_descent_mse(train, s.y)(np.array([1.0, np.inf]), 0.0, 0.0, test)
 
 
+def _saved(s):
+    s.kernel.save(path := s.folder / f"{s.device.type}.ntk")
+    on_host, loaded = ntkit.load(path), ntkit.load(path, device=s.device)
+    return on_host.dense().numpy(), loaded.dense(), loaded.cross(ntkit.Kernel(s.net, s.other))
+
+
+def _resumed(s):
+    def stop(done):
+        if done > 0.4:
+            raise KeyboardInterrupt
+
+    path = s.folder / f"resumed on {s.device.type}.npy"
+    with pytest.raises(KeyboardInterrupt), ntkit.memory_budget(8000):
+        ntkit.ntk(copy.deepcopy(s.net).cpu(), s.x.cpu(), out=path, progress=stop)
+    return np.array(s.kernel.dense(path))
+
+
 def _scalar(s):
     return s.net, s.net(s.x)[:, 0]
 
@@ -113,7 +130,14 @@ CASES = {
         ntkit.predict(s.net, s.x, s.y.cpu().numpy(), s.other, steps=[1, 9], learning_rate=0.01),
     ],
     ntkit.Kernel: lambda s: copy.deepcopy(s.kernel).dense(),
-    ntkit.Kernel.dense: lambda s: [s.kernel.dense(), s.kernel.dense(np.empty((20, 20)))],
+    ntkit.Kernel.dense: lambda s: [
+        s.kernel.dense(),
+        s.kernel.dense(np.empty((20, 20))),
+        _resumed(s),
+    ],
+    ntkit.Kernel.__array__: lambda s: np.asarray(s.kernel),
+    ntkit.Kernel.save: _saved,
+    ntkit.load: _saved,
     ntkit.Kernel.cross: lambda s: s.kernel.cross(ntkit.Kernel(s.net, s.other)),
     ntkit.Kernel.diagonal: lambda s: s.kernel.diagonal(),
     ntkit.Kernel.trace: lambda s: s.kernel.trace(),

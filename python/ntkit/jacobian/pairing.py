@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ntkit.errors import NTKValueError
+from ntkit.jacobian.matching import pairs_of
 from ntkit.jacobian.parts import (
     Dense,
     Outer,
@@ -25,11 +26,16 @@ from ntkit.memory import require_memory
 
 def partners_of(left: Jacobian, right: Jacobian) -> dict[str, str]:
     """For each of the left's parameters that the right has too, return the right's name for it."""
-    theirs = {id(parameter.tensor): parameter for parameter in right.parameters}
-    pairs = [(p, theirs[id(p.tensor)]) for p in left.parameters if id(p.tensor) in theirs]
+    pairs = pairs_of(left, right)
     for one, other in pairs:
-        if one.shape != other.shape:
-            raise NTKValueError(f"ntk: '{one.name}' changed shape between the two kernels.")
+        if (one.shape, one.size) != (other.shape, other.size):
+            how = (
+                f"{one.shape} and {other.shape}" if one.shape != other.shape else "real and complex"
+            )
+            raise NTKValueError(
+                f"ntk: '{one.name}' changed shape between the two kernels ({how}). If these are "
+                "different parameters, name them apart with params={name: tensor}."
+            )
     return {one.name: other.name for one, other in pairs}
 
 

@@ -1,6 +1,7 @@
 """Turns a Jacobian into tensors, lists and dicts that name no class of ntkit's, and back."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from ntkit.jacobian.parts import Dense, Outer, Part, Projected, Sparse
@@ -13,6 +14,28 @@ _FORMS: dict[str, type[Part]] = {
     "sparse": Sparse,
     "projected": Projected,
 }
+
+
+class Stored(Parameter):
+    """A parameter of a kernel that was stored, and so may be recognised by its name."""
+
+
+class Copied(Parameter):
+    """A parameter of a deep-copied kernel, which also stands for its original."""
+
+    original: Parameter
+
+
+def as_stored(jacobian: Jacobian) -> Jacobian:
+    return dataclasses.replace(jacobian, parameters=tuple(Stored(*p) for p in jacobian.parameters))
+
+
+def as_copy_of(original: Jacobian, jacobian: Jacobian) -> Jacobian:
+    sources = {parameter.name: parameter for parameter in original.parameters}
+    parameters = tuple(Copied(*parameter) for parameter in jacobian.parameters)
+    for parameter in parameters:
+        parameter.original = sources[parameter.name]
+    return dataclasses.replace(jacobian, parameters=parameters)
 
 
 def to_plain(jacobian: Jacobian) -> dict[str, Any]:
@@ -36,18 +59,17 @@ def _plain_part(part: Part) -> dict[str, Any]:
 
 
 def from_plain(plain: dict[str, Any]) -> Jacobian:
-    parameters = tuple(Parameter(**fields) for fields in plain["parameters"])
-    blocks = [
-        Held(
-            block["output"],
-            tuple(parameter for parameter in parameters if parameter.name in block["parts"]),
-            plain["coverage"],
-            {name: tuple(map(_part_from, own)) for name, own in block["parts"].items()},
-        )
-        for block in plain["blocks"]
-    ]
+    parameters = tuple(Stored(**fields) for fields in plain["parameters"])
+    blocks = [block_from(block, parameters, plain["coverage"]) for block in plain["blocks"]]
     whole = dataclasses.replace(blocks[0], parameters=parameters)
     return whole if len(blocks) == 1 else Stacked.of(blocks, like=whole)
+
+
+def block_from(
+    plain: dict[str, Any], parameters: Sequence[Parameter], coverage: dict[str, str]
+) -> Held:
+    parts = {name: tuple(map(_part_from, own)) for name, own in plain["parts"].items()}
+    return Held(plain["output"], tuple(p for p in parameters if p.name in parts), coverage, parts)
 
 
 def _part_from(plain: dict[str, Any]) -> Part:

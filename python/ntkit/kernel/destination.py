@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from ntkit.arrays import dtype_name
@@ -24,11 +25,22 @@ def require_room(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
     )
 
 
+def host_array(shape: tuple[int, ...], dtype: torch.dtype, wanted: DTypeLike | None) -> np.ndarray:
+    """Return an empty array, if the host has room for it and for a copy in the `wanted` dtype."""
+    host = torch.device("cpu")
+    require_room(shape, dtype, host)
+    if wanted is not None and (other := np.dtype(wanted)) != dtype_name(dtype):
+        size = math.prod(shape) * (dtype.itemsize + other.itemsize)
+        what = f"ntk: a {dtype_name(dtype)} kernel with its {other} copy"
+        require_memory(size, host, what, "Leave dtype= out.")
+    return allocate(shape, dtype, host).numpy()
+
+
 def destination(
     out: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """The tensor to write to, which shares its memory with `out` if that is given. `out` may be
-    on the host instead of `device`."""
+    """Return the tensor to write to, which shares its memory with `out` if that is given. `out`
+    may be on the host instead of `device`."""
     if out is None:
         require_room(shape, dtype, device)
         return allocate(shape, dtype, device)

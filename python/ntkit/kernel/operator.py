@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 
 from ntkit.arrays import Array, as_tensor, dtype_name, like, nonfinite_rows, require_finite
-from ntkit.errors import NTKTypeError, NTKValueError, require_choice
+from ntkit.errors import NTKTypeError, NTKValueError, require_choice, warn
 from ntkit.extract.selection import Params
+from ntkit.jacobian.matching import doubt_about
 from ntkit.jacobian.sharded import Sharded
+from ntkit.kernel.destination import host_array
 from ntkit.kernel.disk import write_kernel
 from ntkit.kernel.gram import Gram
+from ntkit.kernel.loading import load_state
 from ntkit.kernel.partial_file import checked_path
 from ntkit.kernel.request import Request
+from ntkit.kernel.saving import save_state
 from ntkit.kernel.sensitivity import Recipe
 from ntkit.kernel.state import State
 from ntkit.migrations import plain_state
+from ntkit.progress import ProgressOption
 from ntkit.ranks import ranks_of
 
 if TYPE_CHECKING:
@@ -76,6 +81,9 @@ class Kernel:
     def __copy__(self) -> "Kernel":
         return self._with(self._state)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Kernel":
+        return self._with(self._state.copied(memo))
+
     def _with(self, state: State) -> "Kernel":
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _state=state)
@@ -114,10 +122,28 @@ class Kernel:
         result = self._gram.dense(out)
         return self._give(result) if out is None else out
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Compute every entry for `np.asarray`, on the host. The sums keep the kernel's dtype."""
+        if copy is False:
+            raise NTKValueError("Kernel: it holds no matrix to share, so copy=False cannot work.")
+        self._require_whole("np.asarray")
+        array = host_array(self.shape, self.dtype, dtype)
+        self._gram.dense(array)
+        return np.asarray(array, dtype)
+
+    def save(self, path: str | os.PathLike[str], *, progress: ProgressOption = None) -> None:
+        """Write the kernel's factors to a file that `ntkit.load` opens.
+
+        The file holds no model, code or pickle. It gets exactly this name, and an existing file
+        stays until the new one is whole. `progress` is as for `ntk`.
+        """
+        save_state(self._state, path, progress)
+
     def cross(self, other: "Kernel") -> Any:
         """Compute the dense kernel between these rows and `other`'s, in the wider dtype.
 
-        Parameters are paired by identity; one that only one side uses adds zero.
+        Parameters are paired by identity, or by name and shape if a kernel was stored. One that
+        only one side uses adds zero, with a warning if the other side may have it too.
         """
         if not isinstance(other, Kernel):
             raise NTKTypeError(
@@ -134,7 +160,10 @@ class Kernel:
             if one != two:
                 raise NTKValueError(f"Kernel: cross needs one {what}=, not '{one}' and '{two}'.")
         dtype = torch.promote_types(ours.dtype, theirs.dtype)
-        return self._give(ours.between(ours.left, theirs.left).at(dtype).dense())
+        gram = ours.between(ours.left, theirs.left).at(dtype)
+        if doubt := doubt_about(gram.left, gram.right, gram.partners):
+            warn(f"Kernel.cross: {doubt}")
+        return self._give(gram.dense())
 
     def diagonal(self) -> Any:
         """Compute the diagonal, in time linear in the number of samples."""
@@ -225,6 +254,27 @@ class Kernel:
     def _require_no_overflow(self, result: Tensor, what: str) -> None:
         if nonfinite_rows(result):
             raise NTKValueError(f"Kernel: the {what} overflows {dtype_name(self.dtype)}.")
+
+
+def load(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Kernel:
+    """Open a kernel that `Kernel.save` wrote. No code in the file is run.
+
+    Args:
+        path: The file. One that is cut short, damaged or of another kind is refused.
+        device: Where the factors go. By default that is the host, wherever they were made.
+
+    Returns:
+        A `Kernel` with no model. In `cross`, its parameters pair by name and shape.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]])).save(f"{folder}/K.ntk")
+    ...     load(f"{folder}/K.ntk").dense().tolist()
+    [[2.0, 3.0], [3.0, 5.0]]
+    """
+    kernel = object.__new__(Kernel)
+    kernel._state = load_state(path, device)
+    return kernel
 
 
 def state_of(kernel: Kernel) -> State:

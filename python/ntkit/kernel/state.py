@@ -4,6 +4,7 @@ The plain form has only tensors, numbers, strings, lists and dicts. Factors that
 budget are not in memory, so for those it has the model and its input instead.
 """
 
+import copy
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,7 +13,8 @@ from ntkit.arrays import nearly_equal
 from ntkit.backend.choice import choose_backend
 from ntkit.errors import NTKValueError
 from ntkit.extract.chunking import changed
-from ntkit.jacobian.plain import from_plain, to_plain
+from ntkit.jacobian.plain import as_copy_of, as_stored, from_plain, to_plain
+from ntkit.jacobian.protocol import Jacobian
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.request import Request
 from ntkit.kernel.sensitivity import Recipe
@@ -21,6 +23,8 @@ VERSION = 3  # Versions 1 and 2 were the objects' own attributes: see `ntkit.mig
 
 
 class State(NamedTuple):
+    """This is all that a `Kernel` holds."""
+
     gram: Gram  # It is symmetric.
     recipe: Recipe | None  # A stored kernel has none.
     gives_tensors: bool
@@ -29,17 +33,36 @@ class State(NamedTuple):
         """Return a result as the kind of array that the kernel's input was."""
         return result if self.gives_tensors else result.cpu().numpy()
 
-    def to_plain(self) -> dict[str, Any]:
-        gram, jacobian = self.gram, self.gram.left
-        if jacobian.ranks.size > 1:
+    def settings(self) -> dict[str, Any]:
+        """Return what every stored form has beside the Jacobian, or raise if there can be none."""
+        gram = self.gram
+        if gram.left.ranks.size > 1:
             raise NTKValueError("Kernel: one that was made with group= cannot be stored.")
-        plain = {
-            "version": VERSION,
+        return {
             "outputs": gram.reduction,
             "dtype": gram.dtype,
             "backend": "torch" if gram.backend.label == "torch" else "auto",
             "gives_tensors": self.gives_tensors,
         }
+
+    @staticmethod
+    def stored(jacobian: Jacobian, settings: dict[str, Any]) -> "State":
+        """Return the state of a kernel that has its factors and no model."""
+        backend = choose_backend(settings["backend"], jacobian.device)
+        gram = Gram(jacobian, jacobian, settings["outputs"], settings["dtype"], backend)
+        return State(gram, None, settings["gives_tensors"])
+
+    def copied(self, memo: dict[int, Any]) -> "State":
+        """Return a deep copy, which pairs with other kernels as this one does."""
+        plain = self.to_plain()
+        copied = copy.deepcopy(plain, memo)
+        if "source" in plain and copied["source"]["model"] is plain["source"]["model"]:
+            copied["source"]["params"] = plain["source"]["params"]  # A function keeps its tensors.
+        twin = State.from_plain(copied)
+        return twin._replace(gram=twin.gram.between(as_copy_of(self.gram.left, twin.gram.left)))
+
+    def to_plain(self) -> dict[str, Any]:
+        plain, jacobian = {"version": VERSION, **self.settings()}, self.gram.left
         if self.recipe is None or len(jacobian.ranges) == 1:
             return plain | {"jacobian": to_plain(jacobian)}
         first, extractor = jacobian.block(jacobian.ranges[0]), self.recipe.extractor
@@ -59,14 +82,10 @@ class State(NamedTuple):
             raise NTKValueError(
                 f"Kernel: it was stored in format {plain['version']}, which needs a later ntkit."
             )
-        outputs, dtype, backend = plain["outputs"], plain["dtype"], plain["backend"]
         if "jacobian" in plain:
-            jacobian = from_plain(plain["jacobian"])
-            gram = Gram(
-                jacobian, jacobian, outputs, dtype, choose_backend(backend, jacobian.device)
-            )
-            return State(gram, None, plain["gives_tensors"])
+            return State.stored(from_plain(plain["jacobian"]), plain)
 
+        outputs, dtype, backend = plain["outputs"], plain["dtype"], plain["backend"]
         source = plain["source"]
         model, output = source["model"], source["output"]
         request = Request(
@@ -77,4 +96,5 @@ class State(NamedTuple):
             raise changed("the model")
         if set(source["names"]) != set(gram.left.coverage):  # It is the kernel of one layer.
             gram = gram.between(gram.left.only(source["names"]))
+        gram = gram.between(as_stored(gram.left))
         return State(gram, Recipe(request.extractor, request.batches[0]), plain["gives_tensors"])
