@@ -9,7 +9,7 @@ import numpy as np
 from ntkit.arrays import dtype_name
 from ntkit.backend.tiles import Tile
 from ntkit.kernel.gram import Gram, dense_shape
-from ntkit.kernel.partial_file import PartialFile
+from ntkit.kernel.partial_file import PartialFile, Record
 from ntkit.kernel.resuming import (
     MIRRORS,
     checksum,
@@ -19,7 +19,7 @@ from ntkit.kernel.resuming import (
     starting_point,
 )
 from ntkit.memory import working_budget
-from ntkit.progress import ProgressOption, reporting
+from ntkit.progress import Progress, ProgressOption, reporting
 from ntkit.ranks import ALONE, Ranks
 
 _LARGEST_TILE = 2**24  # Entries. Larger ones are no faster, and lose more to a kill.
@@ -49,31 +49,38 @@ def write_kernel(
                 start = starting_point(file, gram, side, mark, earlier)
                 file.begin(start[0])
         start = ranks.gather(start)[0]
-        assert start is not None and start[0].checksums is not None
-        (record, damaged), sums = start, list(start[0].checksums)
+        assert start is not None
         with ranks.together():
             file.join(token)
 
-        tiles = file_tiles(gram, side)
-        bands = [tile.rows.start // side for tile in tiles]
-        left = [i for i, band in enumerate(bands) if i >= record.done or band in damaged]
-        for at in range(0, len(left), ranks.size):
-            turn, own = left[at : at + ranks.size], 0
-            with ranks.together():
-                if report is not None:
-                    report((len(tiles) - len(left) + at) / len(tiles))
-                if ranks.rank < len(turn):
-                    own = _write_tile(file, gram, tiles[turn[ranks.rank]])
-                    file.flush()
-            for i, theirs in zip(turn, ranks.gather(own), strict=False):
-                sums[bands[i]] += theirs
-            with ranks.together():
-                if ranks.rank == 0:
-                    file.note(record._replace(done=max(record.done, turn[-1] + 1), checksums=sums))
+        _write_remaining(file, gram, *start, report, ranks)
         with ranks.together():
             if ranks.rank == 0:
                 file.finish()
     return np.load(path, mmap_mode="r")
+
+
+def _write_remaining(
+    file: PartialFile, gram: Gram, record: Record, damaged: set[int], report: Progress, ranks: Ranks
+) -> None:
+    """Write the tiles of the `damaged` bands and those that are not done, one for each rank at a
+    time. The record follows after each turn."""
+    tiles, sums = file_tiles(gram, record.side), list(record.checksums or ())
+    bands = [tile.rows.start // record.side for tile in tiles]
+    remaining = [i for i, band in enumerate(bands) if i >= record.done or band in damaged]
+    for at in range(0, len(remaining), ranks.size):
+        turn, own = remaining[at : at + ranks.size], 0
+        with ranks.together():
+            if report is not None:
+                report((len(tiles) - len(remaining) + at) / len(tiles))
+            if ranks.rank < len(turn):
+                own = _write_tile(file, gram, tiles[turn[ranks.rank]])
+                file.flush()
+        for i, theirs in zip(turn, ranks.gather(own), strict=False):
+            sums[bands[i]] += theirs
+        with ranks.together():
+            if ranks.rank == 0:
+                file.note(record._replace(done=max(record.done, turn[-1] + 1), checksums=sums))
 
 
 def _write_tile(file: PartialFile, gram: Gram, tile: Tile) -> int:
