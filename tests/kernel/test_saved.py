@@ -1,5 +1,6 @@
 """`Kernel.save` and `ntkit.load`."""
 
+import copy
 import errno
 import io
 import json
@@ -146,7 +147,7 @@ def test_chunks_are_saved_and_read_one_at_a_time(path, monkeypatch):
     wild_zoo.shaken(net)
     with pytest.raises(ntkit.NTKError, match="has changed"):
         kernel.save(path)
-    for loaded in (from_the_file, in_memory, reloaded(from_the_file, path)):
+    for loaded in (copy.deepcopy(from_the_file), in_memory, reloaded(from_the_file, path)):
         assert_close(loaded.dense(), expected)
         assert_close(loaded.rows([5, 200]), expected[[5, 200]])
         assert_close(sum(k @ expected for k in loaded.by_layer().values()), expected @ expected)

@@ -5,6 +5,7 @@ budget are not in memory, so for those it has the model and its input instead.
 """
 
 import copy
+import dataclasses
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -54,17 +55,25 @@ class State(NamedTuple):
 
     def copied(self, memo: dict[int, Any]) -> "State":
         """Return a deep copy, which pairs with other kernels as this one does."""
-        plain = self.to_plain()
-        copied = copy.deepcopy(plain, memo)
-        if "source" in plain and copied["source"]["model"] is plain["source"]["model"]:
-            copied["source"]["params"] = plain["source"]["params"]  # A function keeps its tensors.
-        twin = State.from_plain(copied)
-        return twin._replace(gram=twin.gram.between(as_copy_of(self.gram.left, twin.gram.left)))
+        settings, original = self.settings(), self.gram.left
+        if self._is_stored_as_factors():  # They are never written to, so the two can share them.
+            own = (p._replace(tensor=copy.deepcopy(p.tensor, memo)) for p in original.parameters)
+            twin = State.stored(dataclasses.replace(original, parameters=tuple(own)), settings)
+        else:
+            plain = self.to_plain()
+            model = plain["source"]["model"]  # A function is not copied, so it keeps its tensors.
+            is_copied = copy.deepcopy(model, memo) is not model
+            twin = State.from_plain(copy.deepcopy(plain, memo) if is_copied else plain)
+        return twin._replace(gram=twin.gram.between(as_copy_of(original, twin.gram.left)))
+
+    def _is_stored_as_factors(self) -> bool:
+        return self.recipe is None or len(self.gram.left.ranges) == 1
 
     def to_plain(self) -> dict[str, Any]:
         plain, jacobian = {"version": VERSION, **self.settings()}, self.gram.left
-        if self.recipe is None or len(jacobian.ranges) == 1:
+        if self._is_stored_as_factors():
             return plain | {"jacobian": to_plain(jacobian)}
+        assert self.recipe is not None
         first, extractor = jacobian.block(jacobian.ranges[0]), self.recipe.extractor
         source = {
             "model": extractor.model,
