@@ -26,6 +26,7 @@ __all__ = [
     "eigenvalues",
     "grid",
     "infinite_width_ntk",
+    "load",
     "memory_budget",
     "min_eigenvalue",
     "ntk",
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from ntkit.arrays import Inputs
     from ntkit.backend.choice import backends
     from ntkit.kernel.function import ntk
-    from ntkit.kernel.operator import Kernel
+    from ntkit.kernel.operator import Kernel, load
     from ntkit.memory import memory_budget
     from ntkit.networks.coordinates import grid
     from ntkit.networks.infinite_width import infinite_width_ntk
@@ -63,6 +64,7 @@ else:
         "eigenvalues": "solvers.dense",
         "grid": "networks.coordinates",
         "infinite_width_ntk": "networks.infinite_width",
+        "load": "kernel.operator",
         "memory_budget": "memory",
         "min_eigenvalue": "solvers.smallest",
         "ntk": "kernel.function",
