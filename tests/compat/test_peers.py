@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
+from torch.utils.data import DataLoader, TensorDataset
 
 import ntkit
 import oracle
@@ -91,6 +92,114 @@ def test_images():
         assert_close(actual, oracle.full_kernel(net, x))
 
 
+class Last(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer = kind(3, 2, batch_first=True).double()
+
+    def forward(self, x):
+        return self.layer(x)[0][:, -1]
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
+def test_recurrent_layers(kind):
+    torch.manual_seed(0)
+    net, x1, x2 = Last(kind), points(4, 5, 3), points(1, 6, 3, seed=1)
+    for second in (x1, x2):
+        actual = torch_func.empirical_ntk_ntk_vps(*tutorial(net), x1, second)
+        assert_close(actual, oracle.full_kernel(net, x1, second))
+
+
+@pytest.mark.parametrize("samples", [1, 6, 70])
+def test_a_branch_on_the_data_after_a_write_to_it(samples):
+    def single(p, x):
+        x *= 2
+        return (p["a"] @ x).sin() if x.sum() > 0 else (p["b"] @ x[x > -1].mean().expand(3)) ** 2
+
+    params = {"a": points(2, 3).requires_grad_(), "b": points(2, 3, seed=1).requires_grad_()}
+    x1, x2 = points(samples, 3) / 3, points(3, 3).abs()
+    whole = lambda x: torch.stack([single(params, row.clone()) for row in x])  # noqa: E731
+    for second in (x1, x2):
+        actual = torch_func.empirical_ntk_ntk_vps(single, params, x1, second)
+        assert_close(actual, oracle.full_kernel(whole, x1, second, list(params.values())))
+
+
+def test_the_loop_reports_the_functions_own_error_and_refuses_noise():
+    def faulty(w, x):
+        if x[0] > 0.5:
+            raise KeyError("no such expert")
+        return w @ x
+
+    call, w, x = torch_func.empirical_ntk_ntk_vps, points(2, 3), points(9, 3)
+    with pytest.raises(ntkit.NTKError, match="KeyError: 'no such expert'") as error:
+        call(faulty, w, x, x)
+    assert isinstance(error.value.__cause__, KeyError) and "vmap" not in str(error.value)
+    with pytest.raises(ntkit.NTKError, match="random"):
+        call(lambda w, x: nn.functional.dropout(w @ x), w, x, x)
+    with pytest.raises(ntkit.NTKError, match="different outputs"):
+        call(lambda w, x: w @ x if x[0] > 0 else w[:1] @ x, w, x, x)
+
+
+def test_a_checkpoint_is_refused():
+    net, x = ZOO["checkpointed"](), points(3, 3)
+    with pytest.raises(ntkit.NTKError, match="cannot use checkpoints"):
+        torch_func.empirical_ntk_ntk_vps(*tutorial(net), x, x)
+
+
+def test_the_loop_with_complex_and_unused_parameters():
+    def single(p, x):
+        return (p[0] @ (x + 0j)).exp().imag if x[0] > 0 else x[:2]
+
+    params = [torch.complex(points(2, 3), points(2, 3, seed=1)), points(2)]
+    x, leaves = points(6, 3), [p.requires_grad_() for p in params]
+    whole = lambda x: torch.stack([single(params, row) for row in x])  # noqa: E731
+    actual = torch_func.empirical_ntk_ntk_vps(single, params, x, x)
+    assert_close(actual, oracle.full_kernel(whole, x, None, leaves))
+
+
+def test_a_sample_of_several_tensors():
+    w, x = points(2, 3).requires_grad_(), points(5, 4)
+    nest = {"point": x[:, :3], "gain": x[:, 3]}
+    actual = torch_func.empirical_ntk_ntk_vps(
+        lambda w, x: x["gain"] * w @ x["point"], w, nest, nest
+    )
+    assert_close(actual, oracle.full_kernel(lambda x: x[:, 3:] * x[:, :3] @ w.T, x, None, [w]))
+
+
+@pytest.mark.parametrize("own", [True, False])
+@pytest.mark.parametrize("outputs", ["full", "diagonal"])
+def test_asdl_batch(outputs, own):
+    net, x1, x2, sizes = ZOO["nerf"](), points(5, 3), points(3, 3, seed=1), []
+    function = (
+        asdl.empirical_direct_ntk if outputs == "full" else asdl.empirical_class_wise_direct_ntk
+    )
+
+    def counting(model, *inputs):
+        sizes.append(tuple(map(len, inputs)))
+        return function(model, *inputs)
+
+    kernel_fn, loader = function if own else counting, DataLoader(TensorDataset(x1, x1[:, 0]), 2)
+    assert_close(asdl.batch(kernel_fn, net, loader), oracle.kernel(net, x1, outputs=outputs))
+    assert own or sizes == [(2,), (2, 2), (2, 1), (2,), (2, 1), (1,)]
+    actual = asdl.batch(kernel_fn, net, x1, x2, batch_size=2, store_on_device=False)
+    assert_close(actual, oracle.kernel(net, x1, x2, outputs=outputs))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"is_distributed": True}, "not supported"),
+        ({"gather_type": "any"}, "gather_type must be"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"x2": [1.0]}, "x2 must be a DataLoader"),
+        ({"x2": DataLoader([{"x": 1.0}])}, "each must be a tensor"),
+    ],
+)
+def test_asdl_batch_refuses(options, message):
+    with pytest.raises(ntkit.NTKError, match=message):
+        asdl.batch(asdl.empirical_direct_ntk, nn.Linear(3, 1), torch.ones(2, 3), **options)
+
+
 def test_wrong_arguments():
     single, params = tutorial(ZOO["sine"]())
     call, x = torch_func.empirical_ntk_jacobian_contraction, points(3, 3)
@@ -102,7 +211,7 @@ def test_wrong_arguments():
         call(params, single, x, x)
 
 
-@pytest.mark.parametrize("function", asdl.__all__)
+@pytest.mark.parametrize("function", [name for name in asdl.__all__ if name != "batch"])
 def test_asdl(function):
     net, x1, x2 = ZOO["nerf"](), points(4, 3), points(3, 3, seed=1)
     outputs = "diagonal" if "class_wise" in function else "full"

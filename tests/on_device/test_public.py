@@ -82,6 +82,23 @@ def _descent(s):
     return nt.predict.gradient_descent_mse(train, s.y)(np.array([1.0, np.inf]), 0.0, 0.0, test)
 
 
+def _posterior(s):
+    kernel_fn = nt.empirical_kernel_fn(s.apply)
+    train, *test = (
+        kernel_fn(*pair, None, s.params) for pair in ((s.x, None), (s.other, s.x), (s.other, None))
+    )
+    return nt.predict.gp_inference(train, s.y, diag_reg=1e-3)(("nngp", "ntk", "ntkgp"), *test)
+
+
+def _nested(s):
+    def f(params, x, gain):
+        y = s.apply(params, x["a"] + x["b"])
+        return {"all": y * gain, "first": y[:, 0]}
+
+    kernel_fn = nt.empirical_kernel_fn(f, (), vmap_axes=(0, 0, {"gain": 0}))
+    return kernel_fn({"a": s.x, "b": s.y}, None, None, s.params, gain=s.y)
+
+
 def _scalar(s):
     return s.net, s.net(s.x)[:, 0]
 
@@ -135,7 +152,11 @@ CASES = {
     **{
         getattr(compat.asdl, name): lambda s, name=name: getattr(compat.asdl, name)(s.net, s.x)
         for name in compat.asdl.__all__
+        if name != "batch"
     },
+    compat.asdl.batch: lambda s: compat.asdl.batch(
+        lambda *inputs: compat.asdl.empirical_direct_ntk(*inputs), s.net, s.x, None, 4, False
+    ),
     **{
         function: _tutorial(function)
         for function in (getattr(compat.torch_func, name) for name in compat.torch_func.__all__)
@@ -146,10 +167,21 @@ CASES = {
     ),
     nt.empirical_ntk_fn: lambda s: nt.empirical_ntk_fn(s.apply, (), (0,))(s.x, None, s.params),
     nt.empirical_nngp_fn: lambda s: nt.empirical_nngp_fn(s.apply)(s.x, s.other, s.params),
-    nt.empirical_kernel_fn: lambda s: nt.empirical_kernel_fn(s.apply)(s.x, None, None, s.params),
+    nt.empirical_kernel_fn: lambda s: (
+        nt.empirical_kernel_fn(s.apply)(s.x, None, None, s.params),
+        _nested(s),
+    ),
     nt.empirical_ntk_vp_fn: lambda s: nt.empirical_ntk_vp_fn(s.apply, s.other, s.x, s.params)(s.y),
     nt.batch: lambda s: nt.batch(lambda a, b: ntkit.ntk(s.net, a, b, outputs="trace"), 5)(s.x),
+    nt.linearize: lambda s: nt.linearize(s.apply, s.params)(
+        {name: 1.1 * p for name, p in s.params.items()}, s.x
+    ),
     nt.predict.gradient_descent_mse: _descent,
+    nt.predict.gp_inference: _posterior,
+    nt.predict.Gaussian: lambda s: nt.predict.Gaussian(s.y, s.y @ s.y.T),
+    nt.predict.max_learning_rate: lambda s: nt.predict.max_learning_rate(
+        nt.empirical_ntk_fn(s.apply, ())(s.x, None, s.params)
+    ),
 }
 # They take no tensor.
 EXEMPT = {ntkit.Estimate, ntkit.NTKError, ntkit.backends, studies.Study, nt.NtkImplementation}

@@ -1,4 +1,4 @@
-"""Other libraries' NTK calls, with their argument names, shapes and scaling. See docs/peers.md."""
+"""Offers other libraries' NTK calls, with their names, shapes and scaling. See docs/peers.md."""
 
 from ntkit.compat import asdl, neural_tangents, torch_func, torchntk
 

@@ -1,4 +1,4 @@
-"""torchNTK's autograd functions, which take an output that has been computed already.
+"""Offers torchNTK's autograd functions, which take an output that has been computed already.
 
 The model is not run again, so nothing checks that its samples are independent. If they are not,
 the result is still the exact kernel of `y` as it was computed.
@@ -15,12 +15,32 @@ __all__ = ["autograd_components_ntk", "autograd_ntk"]
 
 
 def autograd_ntk(model: nn.Module, y: Tensor) -> Tensor:
-    """(N, N), by the model's trainable parameters. `y` is (N,) or (N, 1), and has its graph."""
+    """Compute the empirical NTK of an output that still has its autograd graph.
+
+    Args:
+        model: The module that gave `y`. Its trainable parameters count.
+        y: One output for each of N samples, (N,) or (N, 1).
+
+    Returns:
+        The kernel, (N, N).
+
+    >>> layer = nn.Linear(1, 1)
+    >>> autograd_ntk(layer, layer(torch.tensor([[1.0], [2.0]]))).tolist()
+    [[2.0, 3.0], [3.0, 5.0]]
+    """
     return _gram(model, y).dense()
 
 
 def autograd_components_ntk(model: nn.Module, y: Tensor) -> dict[str, Tensor]:
-    """Each trainable parameter's own (N, N) kernel, by name. They sum to `autograd_ntk`."""
+    """Compute each trainable parameter's share of `autograd_ntk`, from the same arguments.
+
+    Returns:
+        An (N, N) kernel under each parameter's name. They sum to the whole kernel.
+
+    >>> layer = nn.Linear(1, 1)
+    >>> autograd_components_ntk(layer, layer(torch.tensor([[2.0]])))
+    {'weight': tensor([[4.]]), 'bias': tensor([[1.]])}
+    """
     gram = _gram(model, y)
     return {
         name: gram.between(gram.left.only([name])).dense()

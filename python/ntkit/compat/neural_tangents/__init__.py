@@ -1,14 +1,15 @@
-"""The empirical kernels of neural-tangents, for a torch function `f(params, x, **kwargs)`."""
+"""Offers neural-tangents' empirical kernels, for a torch function `f(params, x, **kwargs)`."""
 
 from ntkit.compat.neural_tangents import predict
+from ntkit.compat.neural_tangents._batching import batch
 from ntkit.compat.neural_tangents._empirical import (
     NtkImplementation,
-    batch,
     empirical_kernel_fn,
     empirical_nngp_fn,
     empirical_ntk_fn,
     empirical_ntk_vp_fn,
 )
+from ntkit.compat.neural_tangents._linearize import linearize
 
 __all__ = [
     "NtkImplementation",
@@ -17,5 +18,6 @@ __all__ = [
     "empirical_nngp_fn",
     "empirical_ntk_fn",
     "empirical_ntk_vp_fn",
+    "linearize",
     "predict",
 ]

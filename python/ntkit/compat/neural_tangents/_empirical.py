@@ -1,11 +1,9 @@
-"""The functions that make kernel functions."""
+"""Makes the functions that compute empirical kernels."""
 
 import dataclasses
 import enum
-import functools
 import itertools
-from collections import namedtuple
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,34 +11,26 @@ import torch
 from torch import Tensor
 
 from ntkit.arrays import as_tensor, like, require_finite
-from ntkit.compat._bound import Bound, second_input
+from ntkit.compat._bound import Bound, gram_between
+from ntkit.compat._nests import as_input, first_array, leaves_by_path
+from ntkit.compat.neural_tangents._arguments import Function, answer, bind, requested
 from ntkit.compat.neural_tangents._axes import Arrangement, Axes
+from ntkit.compat.neural_tangents._batching import tiled
 from ntkit.errors import NTKValueError
 from ntkit.extract.extractor import Extractor
 from ntkit.full_precision import ordinary_torch
+from ntkit.jacobian.parts import Cost
+from ntkit.jacobian.protocol import Held, Jacobian
 from ntkit.kernel.gram import Gram
-from ntkit.kernel.request import Request
-
-Function = Callable[..., Any]
 
 
 class NtkImplementation(enum.IntEnum):
-    """All give the same kernel, and take the same route here."""
+    """Names neural-tangents' methods. All give the same kernel, and take the same route here."""
 
     AUTO = 0
     JACOBIAN_CONTRACTION = 1
     NTK_VECTOR_PRODUCTS = 2
     STRUCTURED_DERIVATIVES = 3
-
-
-def _evaluate(
-    f: Function, x1: Any, x2: Any, params: Any, options: dict[str, Any]
-) -> tuple[Gram, tuple[int, ...]]:
-    """Return the Gram, and the shape of one sample's output."""
-    model = Bound(functools.partial(f, **options), params, per_sample=False, inputs=[x1, x2])
-    inputs = {"x1": x1} if second_input(x1, x2) is None else {"x1": x1, "x2": x2}
-    request = Request(model, inputs, params=model.named)
-    return request.gram(lasting=True), model.output_shape(request.batches[0].tensors[0])
 
 
 def empirical_ntk_fn(
@@ -50,46 +40,205 @@ def empirical_ntk_fn(
     vmap_axes: Any = None,
     implementation: int = NtkImplementation.JACOBIAN_CONTRACTION,
 ) -> Function:
-    """Gives `ntk_fn(x1, x2, params, **kwargs)`, where x2=None means x1. By default that is (N, M),
-    the **mean** over outputs. `vmap_axes` is not needed: samples must be independent anyway."""
+    """Make a function that computes the empirical NTK of `f`.
+
+    Args:
+        f: `f(params, x, **kwargs)` maps a batch to its outputs. `params`, `x` and the result may
+            each be a tensor or a nest of tuples, lists and dicts.
+        trace_axes: The axes of the output that the kernel takes a **mean** over.
+        diagonal_axes: The axes of the output that appear once in the kernel. Others appear twice.
+        vmap_axes: The samples' axis in the inputs and outputs, or a triple of it in the inputs, the
+            outputs and the keywords, such as `(0, 0, {"mask": 0})`. Each sample is then treated
+            alone, even by a branch on the data. With None, the samples come first.
+        implementation: Any `NtkImplementation`. It changes nothing.
+
+    Returns:
+        `ntk_fn(x1, x2, params, **kwargs)`, where x2=None means x1. A keyword that is a tuple of two
+        gives its first item to x1 and its second to x2. For outputs (N, O) and (M, O) the kernel is
+        (N, M) by default, and (N, M, O, O) with `trace_axes=()`. A nest of outputs gives a like
+        nest, with each output's own kernel.
+
+    >>> ntk_fn = empirical_ntk_fn(lambda w, x, gain: gain * x @ w)
+    >>> x = torch.tensor([[1.0], [2.0]])
+    >>> ntk_fn(x, x, torch.ones(1, 2), gain=(1.0, 3.0)).tolist()
+    [[3.0, 6.0], [6.0, 12.0]]
+    """
+    compute = _kernels_of(f, trace_axes, diagonal_axes, vmap_axes, implementation)
+
+    def ntk_fn(x1: Any, x2: Any, params: Any, **kwargs: Any) -> Any:
+        return compute(x1, x2, "ntk", params, kwargs)
+
+    return tiled(ntk_fn)
+
+
+def empirical_nngp_fn(f: Function, trace_axes: Axes = (-1,), diagonal_axes: Axes = ()) -> Function:
+    """Make a function that computes the empirical NNGP kernel, the product of `f`'s *outputs*.
+
+    The arguments are those of `empirical_ntk_fn`.
+
+    Returns:
+        `nngp_fn(x1, x2, params, **kwargs)`, whose result has the NTK's shape: (N, M) by default.
+
+    >>> nngp_fn = empirical_nngp_fn(lambda w, x: x @ w)
+    >>> nngp_fn(torch.tensor([[1.0], [2.0]]), None, torch.full((1, 2), 3.0)).tolist()
+    [[9.0, 18.0], [18.0, 36.0]]
+    """
+    compute = _kernels_of(f, trace_axes, diagonal_axes)
+
+    def nngp_fn(x1: Any, x2: Any, params: Any, **kwargs: Any) -> Any:
+        return compute(x1, x2, "nngp", params, kwargs)
+
+    return tiled(nngp_fn)
+
+
+def empirical_kernel_fn(
+    f: Function,
+    trace_axes: Axes = (-1,),
+    diagonal_axes: Axes = (),
+    vmap_axes: Any = None,
+    implementation: int = NtkImplementation.JACOBIAN_CONTRACTION,
+) -> Function:
+    """Make a function that computes the empirical NTK of `f`, its NNGP kernel, or both.
+
+    The arguments, and the kernels' shapes, are those of `empirical_ntk_fn`.
+
+    Returns:
+        `kernel_fn(x1, x2, get, params, **kwargs)`. A `get` of "ntk" or "nngp" gives that kernel. A
+        tuple of these names, or None for both, gives a named tuple. A nest of outputs gives a like
+        nest, with such a result for each output.
+
+    >>> kernel_fn = empirical_kernel_fn(lambda w, x: x @ w)
+    >>> kernel_fn(torch.tensor([[2.0]]), None, None, torch.full((1, 2), 3.0))
+    EmpiricalKernel(nngp=tensor([[36.]]), ntk=tensor([[4.]]))
+    """
+    compute = _kernels_of(f, trace_axes, diagonal_axes, vmap_axes, implementation)
+
+    def kernel_fn(x1: Any, x2: Any, get: Any, params: Any, **kwargs: Any) -> Any:
+        return compute(x1, x2, get, params, kwargs)
+
+    return tiled(kernel_fn)
+
+
+def _kernels_of(
+    f: Function,
+    trace_axes: Axes,
+    diagonal_axes: Axes,
+    vmap_axes: Any = None,
+    implementation: int = 0,
+) -> Function:
     if implementation not in list(NtkImplementation):
         raise NTKValueError(f"ntk: implementation must be 0, 1, 2 or 3, not {implementation!r}.")
 
-    def ntk_fn(x1: Any, x2: Any, params: Any, **kwargs: Any) -> Any:
-        gram, shape = _evaluate(f, x1, x2, params, kwargs)
-        left, right = gram.left, gram.right
-        axes = Arrangement.of(
-            (left.samples, *shape), (right.samples, *shape), trace_axes, diagonal_axes
+    def compute(x1: Any, x2: Any, get: Any, params: Any, kwargs: dict[str, Any]) -> Any:
+        names = requested(get, ("ntk", "nngp"), "ntk")
+        sides, given = bind(f, x1, x2, params, kwargs, vmap_axes), first_array(x1)
+        kernels = {name: _KERNELS[name](sides, trace_axes, diagonal_axes) for name in names}
+        results = {
+            path: answer(get, "EmpiricalKernel", {n: like(kernels[n][path], given) for n in names})
+            for path in sides[0].call.shapes
+        }
+        return sides[0].call.nested(results)
+
+    return compute
+
+
+def _outputs(
+    sides: Sequence[Bound], trace_axes: Axes, diagonal_axes: Axes
+) -> Iterator[tuple[str, Arrangement, slice, slice]]:
+    """Yield each output's path, its kernel's layout, and its columns on the left and the right."""
+    for side in sides:
+        side.learn_shapes()
+    left, right = sides[0].call, sides[-1].call
+    forms = [{p: (axis, len(s)) for p, (axis, s) in call.shapes.items()} for call in (left, right)]
+    if forms[0] != forms[1]:
+        raise NTKValueError("ntk: x1 and x2 give outputs that differ in their nests or their axes.")
+    for path, (axis, _) in left.shapes.items():
+        one, other = ((len(call.rows[0]), *call.shapes[path][1]) for call in (left, right))
+        axes = Arrangement.of(one, other, axis, trace_axes, diagonal_axes)
+        yield path, axes, left.columns()[path], right.columns()[path]
+
+
+def _nngps(sides: list[Bound], trace_axes: Axes, diagonal_axes: Axes) -> dict[str, Tensor]:
+    def evaluate(side: Bound) -> Tensor:
+        extractor = Extractor(side, side.weights.named, trace=False)
+        batch = extractor.batch(side.x, side.call.name)
+        return extractor.sandboxed(lambda runner: runner.first(batch)[0].output.detach(), batch)
+
+    y = list(map(evaluate, sides))
+    with ordinary_torch(y[0].device):
+        return {
+            path: axes.outer(y[0][:, ours].reshape(axes.left), y[-1][:, theirs].reshape(axes.right))
+            for path, axes, ours, theirs in _outputs(sides, trace_axes, diagonal_axes)
+        }
+
+
+def _ntks(sides: list[Bound], trace_axes: Axes, diagonal_axes: Axes) -> dict[str, Tensor]:
+    gram, kernels = gram_between(sides, lasting=True), {}
+    for path, axes, ours, theirs in _outputs(sides, trace_axes, diagonal_axes):
+        left = _SomeOutputs.of(gram.left, ours)
+        right = left if len(sides) == 1 else _SomeOutputs.of(gram.right, theirs)
+        kernels[path] = _arranged(gram.between(left, right), axes)
+    return kernels
+
+
+_KERNELS = {"ntk": _ntks, "nngp": _nngps}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _SomeOutputs(Jacobian):
+    """Views the rows of a Jacobian that belong to a range of each sample's outputs."""
+
+    whole: Jacobian
+    chosen: slice
+
+    @staticmethod
+    def of(whole: Jacobian, chosen: slice) -> Jacobian:
+        if chosen == slice(0, whole.outputs):
+            return whole
+        return _SomeOutputs(
+            whole.output[:, chosen], whole.parameters, whole.coverage, whole, chosen
         )
 
-        def dense(outputs: str) -> Tensor:
-            return dataclasses.replace(gram, reduction=outputs).dense()
+    @property
+    def ranges(self) -> list[slice]:
+        return self.whole.ranges
 
-        outputs = set(range(1, len(shape) + 1))
-        if axes.is_paired(0):
-            result = axes.from_blocks(_same_sample_blocks(gram, axes))
-        elif outputs <= axes.traced:
-            result = dense(outputs="trace")
-            result = result if axes.divisor == 1 else result.div_(axes.divisor)
-        elif outputs <= axes.diagonal:
-            result = dense(outputs="diagonal").unflatten(2, shape)
-        else:
-            result = axes.from_blocks(dense(outputs="full"))
-        return like(result, x1)
+    def block(self, samples: slice) -> Held:
+        return self.whole.block(samples).select(outputs=self.chosen)
 
-    return _tiled(ntk_fn)
+    def cost(self) -> Cost:
+        return self.whole.cost()
+
+
+def _arranged(gram: Gram, axes: Arrangement) -> Tensor:
+    """Compute one output's NTK by the cheapest reduction that has all the entries it needs."""
+
+    def dense(reduction: str) -> Tensor:
+        return dataclasses.replace(gram, reduction=reduction).dense()
+
+    outputs = set(range(1, len(axes.left)))
+    if axes.is_paired(0):
+        return axes.from_blocks(_same_sample_blocks(gram, axes))
+    if outputs <= axes.traced:
+        return dense("trace") if axes.divisor == 1 else dense("trace").div_(axes.divisor)
+    if outputs <= axes.diagonal:
+        return axes.from_diagonal(dense("diagonal"))
+    return axes.from_blocks(dense("full"))
 
 
 def _same_sample_blocks(gram: Gram, axes: Arrangement) -> Tensor:
-    """(N, O, O), in time linear in N. Only the pairs of outputs that count are filled."""
+    """Return each sample's kernel with its counterpart, (N, O, O), in time linear in N.
+
+    Only the pairs of outputs that `axes` will read are filled.
+    """
     left = gram.left
-    blocks = left.output.new_zeros(left.samples, left.outputs, left.outputs)
-    indices = list(np.ndindex(axes.left[1:]))
+    blocks = left.output.new_zeros(left.samples, left.outputs, gram.right.outputs)
     paired = [axis - 1 for axis in range(1, len(axes.left)) if axes.is_paired(axis)]
+    entries = (enumerate(np.ndindex(shape[1:])) for shape in (axes.left, axes.right))
     pairs = [
         (a, b)
-        for a, b in itertools.product(range(left.outputs), repeat=2)
-        if all(indices[a][axis] == indices[b][axis] for axis in paired)
+        for (a, one), (b, other) in itertools.product(*entries)
+        if all(one[axis] == other[axis] for axis in paired)
     ]
     for span, one, other in gram.diagonal_blocks():
         for a, b in pairs:
@@ -101,110 +250,53 @@ def _same_sample_blocks(gram: Gram, axes: Arrangement) -> Tensor:
     return blocks
 
 
-def empirical_nngp_fn(f: Function, trace_axes: Axes = (-1,), diagonal_axes: Axes = ()) -> Function:
-    """Gives `nngp_fn(x1, x2, params, **kwargs)`: the product of the *outputs*."""
-
-    def nngp_fn(x1: Any, x2: Any, params: Any, **kwargs: Any) -> Any:
-        model = Bound(functools.partial(f, **kwargs), params, per_sample=False, inputs=[x1, x2])
-        extractor = Extractor(model, model.named, trace=False)
-
-        def output(given: Any, name: str) -> Tensor:
-            batch = extractor.batch(given, name)
-            rows = extractor.sandboxed(lambda runner: runner.first(batch)[0].output.detach(), batch)
-            return rows.reshape(len(rows), *model.output_shape(batch.tensors[0]))
-
-        one = output(x1, "x1")
-        other = one if x2 is None else output(x2, "x2")
-        axes = Arrangement.of(one.shape, other.shape, trace_axes, diagonal_axes)
-        with ordinary_torch(one.device):
-            return like(axes.outer(one, other), x1)
-
-    return _tiled(nngp_fn)
-
-
-def empirical_kernel_fn(
-    f: Function,
-    trace_axes: Axes = (-1,),
-    diagonal_axes: Axes = (),
-    vmap_axes: Any = None,
-    implementation: int = NtkImplementation.JACOBIAN_CONTRACTION,
-) -> Function:
-    """Gives `kernel_fn(x1, x2, get, params, **kwargs)`. `get` is "ntk" or "nngp"; or a tuple of
-    them, or None for both, which gives a named tuple."""
-    functions = {
-        "nngp": empirical_nngp_fn(f, trace_axes, diagonal_axes),
-        "ntk": empirical_ntk_fn(f, trace_axes, diagonal_axes, vmap_axes, implementation),
-    }
-
-    def kernel_fn(x1: Any, x2: Any, get: Any, params: Any, **kwargs: Any) -> Any:
-        given = functions if get is None else get if isinstance(get, tuple | list) else [get]
-        names = [str(name).lower() for name in given]
-        if not names or len(set(names) & set(functions)) < len(names):
-            raise NTKValueError(
-                f"ntk: get must be 'ntk', 'nngp', a tuple of them or None, not {get!r}."
-            )
-        kernels = [functions[name](x1, x2, params, **kwargs) for name in names]
-        return kernels[0] if isinstance(get, str) else _named_tuple(*names)(*kernels)
-
-    return _tiled(kernel_fn)
-
-
-@functools.cache
-def _named_tuple(*names: str) -> Any:
-    return namedtuple("EmpiricalKernel", names)
-
-
 def empirical_ntk_vp_fn(
     f: Function, x1: Any, x2: Any, params: Any, **apply_fn_kwargs: Any
 ) -> Function:
-    """Gives `vp(cotangents)`: the kernel, undivided, times a tensor shaped like `f(params, x2)`."""
-    gram, shape = _evaluate(f, x1, x2, params, apply_fn_kwargs)
-    left, right = gram.left, gram.right
+    """Make a function that multiplies by the empirical NTK of `f`, without forming it.
+
+    Args:
+        f: `f(params, x, **kwargs)`, as for `empirical_ntk_fn`.
+        x1: The N samples of the kernel's rows.
+        x2: The M samples of its columns. None means x1.
+        params: The tensors to differentiate by.
+        apply_fn_kwargs: Keywords for `f`. A tuple of two is split between x1 and x2.
+
+    Returns:
+        `ntk_vp_fn(cotangents)`, which takes a tensor or nest shaped like `f(params, x2)` and gives
+        one shaped like `f(params, x1)`. It takes no mean, and every output acts on every other.
+
+    >>> x = torch.tensor([[1.0], [2.0]])
+    >>> empirical_ntk_vp_fn(lambda w, x: x @ w, x, None, torch.ones(1))(torch.ones(2)).tolist()
+    [3.0, 6.0]
+    """
+    sides = bind(f, x1, x2, params, apply_fn_kwargs)
+    gram = gram_between(sides, lasting=True)
+    for side in sides:
+        side.learn_shapes()
+    left, right = sides[0].call, sides[-1].call
 
     def ntk_vp_fn(cotangents: Any) -> Any:
-        v = as_tensor(cotangents, "ntk", "cotangents").detach()
-        if v.shape != (right.samples, *shape):
-            raise NTKValueError(
-                f"ntk: cotangents has shape {tuple(v.shape)}, and must be "
-                f"{(right.samples, *shape)}."
-            )
-        require_finite(v, "ntk", "cotangents")
-        column = v.to(right.output).reshape(v.numel(), 1)
-        return like(gram.matmul(column).view(left.samples, *shape), cotangents)
+        nest = as_input(cotangents) if list(right.shapes) == [""] else cotangents
+        given = {path: v for path, v in leaves_by_path(nest).items() if v is not None}
+        if given.keys() != right.shapes.keys():
+            wanted = ", ".join(f"cotangents{path}" for path in right.shapes)
+            raise NTKValueError(f"ntk: like f's output, cotangents must hold just {wanted}.")
+        columns = []
+        for path, (_, shape) in right.shapes.items():
+            v = as_tensor(given[path], "ntk", name := f"cotangents{path}").detach()
+            if v.shape != (gram.right.samples, *shape):
+                raise NTKValueError(
+                    f"ntk: {name} has shape {tuple(v.shape)}, and must be "
+                    f"{(gram.right.samples, *shape)}."
+                )
+            require_finite(v, "ntk", name)
+            columns.append(v.to(gram.right.output).unsqueeze(-1).flatten(1))
+        product = gram.matmul(torch.cat(columns, 1).reshape(-1, 1)).view(gram.left.output.shape)
+        results = {
+            path: product[:, span].reshape(len(product), *left.shapes[path][1])
+            for path, span in left.columns().items()
+        }
+        return left.nested({path: like(y, first_array(nest)) for path, y in results.items()})
 
     return ntk_vp_fn
-
-
-def _tiled(function: Function) -> Function:
-    vars(function)["works_in_tiles"] = True
-    return function
-
-
-def batch(
-    kernel_fn: Function, batch_size: int = 0, device_count: int = -1, store_on_device: bool = True
-) -> Function:
-    """The same function. ntkit's work in tiles already, on one device, so `batch_size` only cuts
-    up the inputs of a function of your own. With `store_on_device=False` results go to the host."""
-    if not isinstance(batch_size, int) or batch_size < 0:
-        raise NTKValueError(f"ntk: batch_size must be a whole number, not {batch_size!r}.")
-    size = 0 if getattr(kernel_fn, "works_in_tiles", False) else batch_size
-
-    def join(parts: list[Any], axis: int) -> Any:
-        if isinstance(first := parts[0], tuple):
-            joined = [join(list(same), axis) for same in zip(*parts, strict=True)]
-            return type(first)(*joined) if hasattr(first, "_fields") else tuple(joined)
-        if not isinstance(first, Tensor):
-            return first if len(parts) == 1 else np.concatenate(parts, axis)
-        parts = parts if store_on_device else [part.cpu() for part in parts]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
-
-    def batched_fn(x1: Any, x2: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if size == 0:
-            return join([kernel_fn(x1, x2, *args, **kwargs)], 0)
-        down, across = (
-            [x[i : i + size] for i in range(0, max(len(x), 1), size)]
-            for x in (x1, x1 if x2 is None else x2)
-        )
-        return join([join([kernel_fn(a, b, *args, **kwargs) for b in across], 1) for a in down], 0)
-
-    return batched_fn
