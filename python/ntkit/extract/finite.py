@@ -1,13 +1,15 @@
-"""Proves, before any entry is written, that the kernel will be finite; or says why it will not."""
+"""Checks, before any entry is written, that the kernel lies within the range of its dtype."""
 
+import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ntkit.arrays import dtype_name, nonfinite_rows
-from ntkit.errors import NTKValueError
+from ntkit.errors import NTKValueError, warn
 from ntkit.jacobian.parts import Part
 from ntkit.jacobian.protocol import Held
 
@@ -15,20 +17,26 @@ from ntkit.jacobian.protocol import Held
 def require_finite_kernel(
     jacobian: Held, named: Iterable[tuple[str, Tensor]], dtype: torch.dtype
 ) -> None:
-    """`named` holds the model's parameters, and `dtype` is the precision of the sums.
+    """Raise if the kernel will not be finite, and warn if it will underflow. `named` holds the
+    model's parameters, and `dtype` is the precision of the sums.
 
     By Cauchy–Schwarz no entry or partial sum exceeds the largest diagonal entry's bound, in this
     kernel or in its cross with another that passes. So one pass over the factors is enough.
     """
-    limit = torch.finfo(dtype).max / 2
-    if _crude_bound(jacobian) < limit:
+    parts, info = [part for _, part in _layers_and_parts(jacobian)], torch.finfo(dtype)
+    if not parts or jacobian.samples == 0:
         return
-    if fault := _nonfinite_factor(jacobian):
-        for name, parameter in named:
-            if jacobian.coverage[name] != "unused" and (own := nonfinite_rows(parameter.detach())):
-                raise NTKValueError(f"ntk: parameter '{name}' has {own}.")
-        raise NTKValueError(f"ntk: {fault}.{_remedy(jacobian.dtype)}")
-    _require_small_rows(jacobian, limit, dtype)
+    squares, largest = _quick_sizes(jacobian.output, parts)
+    root = len(parts) * (1 + squares)
+    if not root * root < info.max / 2:
+        if fault := _nonfinite_factor(jacobian):
+            for name, tensor in named:
+                if jacobian.coverage[name] != "unused" and (own := nonfinite_rows(tensor.detach())):
+                    raise NTKValueError(f"ntk: parameter '{name}' has {own}.")
+            raise NTKValueError(f"ntk: {fault}.{_remedy(jacobian.dtype)}")
+        _require_small_rows(jacobian, info.max / 2, dtype)
+    if not info.tiny / info.eps * (1 + squares) < largest < math.inf:
+        _warn_of_underflow(parts, jacobian.dtype, dtype)
 
 
 def _layers_and_parts(jacobian: Held) -> list[tuple[str, Part]]:
@@ -40,19 +48,50 @@ def _layers_and_parts(jacobian: Held) -> list[tuple[str, Part]]:
     ]
 
 
-def _crude_bound(jacobian: Held) -> float:
-    """Bound the kernel by one norm of everything, which is quick to take. NaN if anything is."""
-    parts = _layers_and_parts(jacobian)
-    tensors = {id(t): t for _, part in parts for t in part.tensors() if t.is_floating_point()}
-    root = len(parts) * (1 + _sum_of_squares([jacobian.output, *tensors.values()]))
-    return root * root
+def _quick_sizes(output: Tensor, parts: list[Part]) -> tuple[float, float]:
+    """Return the sum of the squares of all factors, which is NaN if any of them is, and the most
+    that one part adds to one sample's diagonal entries."""
+    tensors = {id(t): t for part in parts for t in part.tensors() if t.is_floating_point()}
+    rows: dict[int, Any]
+    if output.is_cpu:  # On one thread: torch's OpenMP would hang in a forked child.
+        library: Any = np
+        rows = {key: np.einsum("ijk,ijk->i", *[t.numpy()] * 2) for key, t in tensors.items()}
+        own = np.einsum("ij,ij->i", *[output.numpy()] * 2)
+    else:
+        library, norm = torch, torch.linalg.vector_norm
+        rows = {key: norm(t, dim=(1, 2)).square() for key, t in tensors.items()}
+        own = norm(output, dim=1).square()
+    ones = library.ones_like(own)
+    features = [rows[id(outer.features)] if (outer := p.factored()) else ones for p in parts]
+    with np.errstate(all="ignore"):
+        entries = library.stack(features) * library.stack([rows[id(p.backprops)] for p in parts])
+        sizes = library.stack([library.stack([own, *rows.values()]).sum(), entries.max()])
+    squares, largest = sizes.tolist()  # The device is waited for once.
+    return squares, largest
 
 
-def _sum_of_squares(tensors: list[Tensor]) -> float:
-    if tensors[0].is_cpu:  # On one thread: torch's OpenMP would hang in a forked child.
-        return sum(float(np.einsum("i,i", *[t.numpy().ravel()] * 2)) for t in tensors)
-    # One number crosses to the host, so the device is waited for once.
-    return float(torch.stack([torch.linalg.vector_norm(t) for t in tensors]).square().sum())
+def _warn_of_underflow(parts: list[Part], factor_dtype: torch.dtype, dtype: torch.dtype) -> None:
+    """Warn if the largest entry is denormal, or if F Fᵀ or G Gᵀ is in a term that matters beside
+    that entry. Sizes are logarithms here, which cannot underflow, and −∞ is a true zero."""
+
+    def sizes(tensor: Tensor) -> Any:
+        values = tensor.cpu().numpy()
+        most = np.maximum(values.max((1, 2), initial=0), -values.min((1, 2), initial=0))
+        with np.errstate(divide="ignore"):
+            return np.log10(most, dtype=np.float64)
+
+    g = np.stack([sizes(part.backprops) for part in parts])
+    f = np.stack([sizes(o.features) if (o := p.factored()) else np.zeros(len(g.T)) for p in parts])
+    if not (nonzero := np.isfinite(f + g)).any():
+        return
+    least = math.log10(max(math.sqrt(torch.finfo(dtype).tiny), torch.finfo(factor_dtype).tiny))
+    largest = (f + g).max()
+    if largest < least or (f.clip(least) + g.clip(least))[nonzero].max() > largest:
+        narrow = torch.float32 if torch.float32 in (dtype, factor_dtype) else dtype
+        warn(
+            f"ntk: the kernel underflows {dtype_name(narrow)}, so entries lose digits or come out "
+            f"as zero. The largest is about 1e{round(2 * largest)}.{_remedy(narrow)}"
+        )
 
 
 def _nonfinite_factor(jacobian: Held) -> str | None:
