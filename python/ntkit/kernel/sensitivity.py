@@ -10,7 +10,9 @@ from torch import Tensor
 from ntkit.errors import NTKError
 from ntkit.extract.batch import Batch
 from ntkit.extract.extractor import Extractor
+from ntkit.jacobian.protocol import Jacobian
 from ntkit.kernel.gram import Gram
+from ntkit.memory import chosen_budget, return_freed_memory
 
 # Rounding along a sum of 256 products comes to about three times what one unit in the last place
 # of each weight does, and one sample of the effect is not its worst.
@@ -30,12 +32,26 @@ class Recipe:
             if tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex())
         }
 
+    @property
+    def treats_rows_alike(self) -> bool:
+        """Whether the model is a plain chain, in which a row's place in the batch cannot matter."""
+        return self.extractor.outputs is not None  # Only a chain's are known without running it.
+
+    def widened(self, gram: Gram) -> Jacobian:
+        """Return the Gram's Jacobian in float64, or as it is if the model cannot run so."""
+        if gram.left.dtype == torch.float32:
+            with _if_the_model_allows():
+                wide = self.extractor.with_values(self._values, torch.float64)
+                return wide.jacobian(self.batch, gram.backend).only(gram.left.sizes)
+        return gram.left
+
     def jacobian_error(self, gram: Gram) -> float:
         """Estimate ‖ΔJ‖ from above. The model is evaluated again with every weight and input moved
         in its last place, and a float32 one also in float64, if it can be."""
         generator, dtype = torch.Generator("cpu").manual_seed(0), gram.left.dtype
         v = _signs((gram.left.output.numel(), _PROBES), generator, gram.device)
-        first = gram.left.vjp(v, gram.backend)
+        # A probe's two gradients and their difference are each as long as the parameters.
+        tight = 24 * _PROBES * sum(gram.left.sizes.values()) > chosen_budget() / 8
 
         def distance(batch: Batch, dtype: torch.dtype, moves: Callable[[bool], bool]) -> float:
             """Random signs probe the Frobenius norm. `moves` is told if a tensor is trainable."""
@@ -44,9 +60,12 @@ class Recipe:
                 for key, (own, trainable) in self._values.items()
             }
             moved = self.extractor.with_values(values, dtype).jacobian(batch, gram.backend)
-            second = moved.vjp(v, gram.backend)
-            squares = ((own - second.get(name, 0)).square().sum() for name, own in first.items())
-            return math.sqrt(sum(squares) / _PROBES)
+            total = torch.zeros((), dtype=torch.float64, device=gram.device)
+            for probes in v.split(1 if tight else _PROBES, 1):
+                second = moved.vjp(probes, gram.backend)
+                for name, own in gram.left.vjp(probes, gram.backend).items():
+                    total += (own - second.pop(name, 0)).square_().sum()
+            return math.sqrt(total / _PROBES)
 
         def nudged(values: Tensor) -> Tensor:
             """The result is in the factors' dtype, or the values' own if that is wider."""
@@ -76,6 +95,8 @@ class Recipe:
             with _if_the_model_allows():
                 widened = distance(self.batch, torch.float64, lambda trainable: False)
                 error = max(error, _WIDENED_SAFETY * widened)
+        if chosen_budget() < math.inf:  # The dense matrix comes next, and needs the room.
+            return_freed_memory()
         return error
 
 

@@ -1,16 +1,19 @@
 """Finds the causes that make a kernel exactly singular, in time linear in the number of samples."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ntkit.jacobian.parts import add_up
-from ntkit.jacobian.protocol import Stacked
+from ntkit.jacobian.protocol import Jacobian
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.sensitivity import Recipe
 
 _MOST_CANDIDATES = 32
+# Torch may round a row by its place in the batch, so equal points need not agree in every bit.
+_UNITS_APART = {torch.float32: 8, torch.float64: 256}
 
 
 def why_singular(gram: Gram, recipe: Recipe | None) -> str | None:
@@ -22,19 +25,30 @@ def why_singular(gram: Gram, recipe: Recipe | None) -> str | None:
         against = "parameters" if traced == 1 else "parameters times outputs"
         what = "points" if each == 1 else "rows"
         return f"there are more {what} ({rows:,}) than {against} ({rank:,})"
-    if cause := _equal_rows(gram, recipe):
+
+    @cache
+    def finest() -> Jacobian:
+        """Return the Jacobian that must confirm a zero, as float32 can round a difference away."""
+        return recipe.widened(gram) if recipe and jacobian.ranks.size == 1 else jacobian
+
+    if cause := _equal_rows(gram, recipe, finest):
         return cause
-    # In float64, where no square of a float32 vanishes.
-    zeros = (gram.at(torch.float64).diagonal() == 0).nonzero()[:1, 0] + start
-    found = [row for theirs in jacobian.ranks.gather(zeros.tolist()) for row in theirs]
-    return f"row {found[0]} has no gradient" if found else None
+    zeros = (gram.at(torch.float64).diagonal() == 0).nonzero()[:_MOST_CANDIDATES, 0] + start
+    for row in [row for theirs in jacobian.ranks.gather(zeros.tolist()) for row in theirs]:
+        own = slice(None) if each == 1 else slice(row % each, row % each + 1)
+        # A square that underflows is zero too, so the gradients themselves are read.
+        if not any(
+            jacobian.ranks.gather(any(g[own].any() for (g,) in _rows(finest(), row // each)))
+        ):
+            return f"row {row} has no gradient"
+    return None
 
 
-def _equal_rows(gram: Gram, recipe: Recipe | None) -> str | None:
+def _equal_rows(gram: Gram, recipe: Recipe | None, finest: Callable[[], Jacobian]) -> str | None:
     """Look for two samples with the same Jacobian, or opposite ones.
 
     Such samples give the same number, but for its sign, when a random direction is pushed through.
-    Sorting by that finds candidates, whose factors are then compared exactly.
+    Sorting by that, or by the points, only finds candidates. Their gradients decide.
     """
     jacobian, generator = gram.left, torch.Generator("cpu").manual_seed(0)
     ranks, eps = jacobian.ranks, torch.finfo(jacobian.dtype).eps
@@ -50,18 +64,17 @@ def _equal_rows(gram: Gram, recipe: Recipe | None) -> str | None:
     scale = eps**0.5 * keys.sum(1)
 
     if recipe is not None:
-        # Torch may round a row by its place in the batch, so equal points need not agree exactly. A
-        # function, though, may hold data of its own for each row, and must agree to rounding.
-        allowed = scale if isinstance(recipe.extractor.model, nn.Module) else 16 * eps * keys.sum(1)
         own = recipe.batch.points().cpu().double()
         points = torch.cat(ranks.gather(own if len(own) == jacobian.samples else own.view(1, -1)))
         mix = torch.rand(points.shape[1], dtype=torch.float64, device="cpu", generator=generator)
         for i, j in _neighbours((points * mix).sum(1, keepdim=True), torch.zeros_like(scale)):
-            if torch.equal(points[i], points[j]) and (keys[i] - keys[j]).abs().sum() <= allowed[i]:
+            if not torch.equal(points[i], points[j]):
+                continue
+            chain = all(ranks.gather(recipe.treats_rows_alike))
+            if chain or all(ranks.gather(_alike(finest(), i, j))):
                 return f"rows {i} and {j} of x are the same point"
     for i, j in _neighbours(keys, scale * eps**0.25):
-        signs = _signs_between(jacobian.take(torch.tensor([i, j], device="cpu")))
-        if sign := max(set.intersection(*ranks.gather(signs)), default=0):
+        if _sign_between(jacobian, i, j) and (sign := _sign_between(finest(), i, j)):
             return f"rows {i} and {j} of x have {'the same' if sign > 0 else 'opposite'} gradients"
     return None
 
@@ -74,12 +87,36 @@ def _neighbours(keys: Tensor, allowed: Tensor) -> Iterator[tuple[int, int]]:
     return map(tuple, pairs[pairs[:, 0].argsort(stable=True)][:_MOST_CANDIDATES].tolist())
 
 
-def _signs_between(pair: Stacked) -> set[int]:
-    """Return those of 1 and -1 that turn one of two samples' Jacobians into the other's."""
-    one, other = (b.select(slice(n, n + 1)) for _, b in pair.blocks() for n in range(b.samples))
-    signs = {1, -1} if one.sizes == other.sizes else set()
-    for name in one.sizes:
-        if signs:
-            ours, theirs = (add_up(row.parts[name], torch.float64) for row in (one, other))
-            signs = {sign for sign in signs if torch.equal(ours, sign * theirs)}
-    return signs
+def _rows(jacobian: Jacobian, *samples: int) -> Iterator[list[Tensor]]:
+    """Yield, for one parameter after another, each sample's gradients, (outputs, size)."""
+    taken = jacobian.take(torch.tensor(samples, device="cpu"))
+    rows = [b.select(slice(n, n + 1)) for _, b in taken.blocks() for n in range(b.samples)]
+    for name, size in jacobian.sizes.items():
+        # In float64, where no product of two float32 factors is rounded or vanishes.
+        yield [
+            add_up(row.parts[name], torch.float64)[0]
+            if name in row.sizes
+            else row.output.new_zeros(row.outputs, size, dtype=torch.float64)
+            for row in rows
+        ]
+
+
+def _sign_between(jacobian: Jacobian, i: int, j: int) -> int:
+    """Return 1 or -1 if that turns one sample's gradients into the other's exactly, else 0."""
+    signs = {1, -1}
+    for one, other in _rows(jacobian, i, j):
+        if not (signs := {sign for sign in signs if torch.equal(one, sign * other)}):
+            break
+    return max(set.intersection(*jacobian.ranks.gather(signs)), default=0)
+
+
+def _alike(jacobian: Jacobian, i: int, j: int) -> bool:
+    """Return whether two samples' gradients differ only by rounding. Each parameter is judged on
+    its own scale, so that a small one is not lost beside a large one."""
+    share = _UNITS_APART[jacobian.dtype] * torch.finfo(jacobian.dtype).eps
+    return all(
+        ((one - other).abs() <= share * one.abs().amax(1, keepdim=True)).all()
+        and torch.equal(one == 0, other == 0)
+        for one, other in _rows(jacobian, i, j)
+        if one.numel()
+    )
