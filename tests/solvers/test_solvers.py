@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 import ntkit
+import oracle
 from ntkit.kernel.gram import Gram
+from ntkit.memory import chosen_budget
 from ntkit.solvers import conjugate_gradients
 from ntkit.solvers.cholesky import Cholesky
 from oracle import assert_close, points
@@ -17,7 +19,8 @@ TOO_SMALL = 4e6  # For a float64 matrix of 700 rows or more.
 @pytest.fixture(params=[1e9, TOO_SMALL], ids=["dense", "matrix-free"])
 def budget(request, monkeypatch):
     def never_whole(gram, *arguments, **options):
-        assert min(gram.shape) < 700, "it was formed"
+        """Only the reference in `problem` may be formed, under a budget of its own."""
+        assert min(gram.shape) < 700 or chosen_budget() > TOO_SMALL, "it was formed"
         return dense(gram, *arguments, **options)
 
     if request.param == TOO_SMALL:
@@ -136,6 +139,16 @@ def test_solve(kind):
     assert found.solution.dtype == kernel.dtype and not found.solution[:, 2].any()
     single = ntkit.solve(kernel, y[:, 1].numpy(), ridge=0.1).solution
     assert_close(single, torch.linalg.solve(shifted, y[:, 1]), 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(6, 6), (6, 2, 3), (36,), (36, 1), (36, 6)])
+def test_solve_takes_targets_by_sample_or_by_row(shape):
+    net, x, y = ntkit.MLP([2, 9, 6], dtype=torch.float64), points(6, 2), points(*shape)
+    kernel, matrix = ntkit.Kernel(net, x), oracle.kernel(net, x) + torch.eye(36)
+    expected = torch.linalg.solve(matrix, y.view(36, -1)).reshape(shape)
+    assert_close(ntkit.solve(kernel, y, ridge=1).solution, expected, 1e-10)
+    with pytest.raises(ntkit.NTKError, match=r"\(6, 6\) by sample and output"):
+        ntkit.solve(kernel, points(4, 9), ridge=1)
 
 
 def test_the_preconditioner_earns_its_keep(monkeypatch):

@@ -9,6 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ntkit.memory import chosen_budget
+
 _CPU_PANEL = 256
 _ACCELERATOR_PANEL = 1024
 
@@ -18,6 +20,8 @@ class Cholesky:
         """Takes over the matrix, which is symmetric."""
         self._matrix = matrix
         width = _CPU_PANEL if matrix.is_cpu else _ACCELERATOR_PANEL
+        # A step holds about six copies of a panel, which must stay a small share of the budget.
+        width = max(int(min(width, chosen_budget() / (400 * len(matrix) + 1))), 1)
         self._panels = [slice(start, start + width) for start in range(0, len(matrix), width)]
         # The factor's diagonal blocks. K's own are left as they are.
         self._corners: list[Tensor] = []

@@ -1,6 +1,7 @@
 """Conjugate gradients, preconditioned by a Nyström approximation from sampled columns."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,10 +13,23 @@ _MOST_COLUMNS = 2048  # Their setting up costs about as much as forty products.
 
 
 def conjugate_gradients(
-    operator: Operator, targets: Tensor, ridge: float, tolerance: float, iterations: int, seed: int
+    operator: Operator, ridge: float, tolerance: float, iterations: int, seed: int
+) -> Callable[[Tensor], Tensor]:
+    """Set up the preconditioner, and return a function that solves (K + ridge I) x = columns."""
+    precondition = _preconditioner(operator, ridge, seed)
+    return partial(_iterate, operator, precondition, ridge, tolerance, iterations)
+
+
+def _iterate(
+    operator: Operator,
+    precondition: Callable[[Tensor], Tensor],
+    ridge: float,
+    tolerance: float,
+    iterations: int,
+    targets: Tensor,
 ) -> Tensor:
-    """Solves each column on its own, in float64, and gives its best iterate."""
-    ranks, precondition = operator.ranks, _preconditioner(operator, ridge, seed)
+    """Solve each column on its own, in float64, and return its best iterate."""
+    ranks = operator.ranks
 
     def dots(left: Tensor, right: Tensor) -> Tensor:
         return ranks.sum((left * right).sum(0))
@@ -61,7 +75,7 @@ def _preconditioner(operator: Operator, ridge: float, seed: int) -> Callable[[Te
     if not (kept := values > 1e-11 * values[-1].clamp(min=0)).any():
         return torch.clone
     whitening = vectors[:, kept] * values[kept].rsqrt()
-    for block in tall.split(4096):
+    for block in tall.split(512):
         block[:, : whitening.shape[1]] = block @ whitening
     tall = tall[:, : whitening.shape[1]]
 

@@ -82,7 +82,7 @@ def spectral_density(
         # A Ritz value is too small by no more than its residual.
         highest = max(_highest(measure) for measure in measures)
         edges = _edges(min(lowest, 0.0), highest, bins, operator)
-        counts, errors, converged = _binned(measures, edges, size)
+        counts, errors, converged = _binned(measures, edges, size, _noise(operator) * highest)
     given = (
         operator.give(torch.from_numpy(array).to(operator.device))
         for array in (edges, counts, errors)
@@ -111,7 +111,7 @@ def _runs(
     with ranks.together():
         basis = starts.new_empty(runs, steps, len(starts))
     diagonal, beside = (starts.new_zeros(runs, steps) for _ in range(2))
-    current, noise = starts / ranks.norms(starts), 8 * torch.finfo(operator.dtype).eps
+    current, noise = starts / ranks.norms(starts), _noise(operator)
     for step in range(steps):
         if callback is not None:
             callback(runs)
@@ -131,6 +131,11 @@ def _runs(
         length = 1 + int(np.append(next_to[:-1], 0).argmin())  # Up to the first zero.
         measures.append(Measure(own[:length], next_to[:length]))
     return measures
+
+
+def _noise(operator: Operator) -> float:
+    """Return the rounding error of a product, as a share of λ_max."""
+    return 8 * torch.finfo(operator.dtype).eps
 
 
 def _eigenpairs(diagonal: Floats, beside: Floats) -> tuple[Floats, Floats]:
@@ -154,11 +159,20 @@ def _edges(lowest: float, highest: float, bins: int, operator: Operator) -> Floa
             "spectral_density: log-spaced bins need a positive semidefinite, nonzero matrix."
         )
     margin = 1 + max(64 * eps, 1e-9)
-    return np.geomspace(max(lowest / margin, 8 * eps * highest), highest * margin, bins + 1)
+    return np.geomspace(
+        max(lowest / margin, _noise(operator) * highest), highest * margin, bins + 1
+    )
 
 
-def _binned(measures: list[Measure], edges: Floats, size: int) -> tuple[Floats, Floats, bool]:
-    inner = [[measure.share_below(edge) for edge in edges[1:-1]] for measure in measures]
+def _binned(
+    measures: list[Measure], edges: Floats, size: int, noise: float
+) -> tuple[Floats, Floats, bool]:
+    """Return counts, errors and convergence. An eigenvalue within `noise` of an edge may lie on
+    either side of it."""
+    inner = [
+        [(m.share_below(edge - noise)[0], m.share_below(edge + noise)[1]) for edge in edges[1:-1]]
+        for m in measures
+    ]
     bounds = size * np.array([[(0, 0), *shares, (1, 1)] for shares in inner])  # (probes, edges, 2)
     each = np.diff(np.maximum.accumulate(bounds.mean(2), axis=1), axis=1)
     unknown = (bounds[..., 1] - bounds[..., 0]).mean(0) / 2

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ntkit.arrays import dtype_name
-from ntkit.memory import ALWAYS_FITS, chosen_budget, require_memory, working_budget
+from ntkit.errors import NTKMemoryError
+from ntkit.memory import ALWAYS_FITS, chosen_budget, format_bytes, require_memory, working_budget
 
 T = TypeVar("T")
 _HOST = torch.device("cpu")
@@ -27,12 +28,18 @@ def solver_device(rows: int, dtype: torch.dtype, device: torch.device, held: int
 
 
 def require_solver_memory(
-    caller: str, rows: int, matrices: int, dtype: torch.dtype, device: torch.device
+    caller: str, rows: int, matrices: int, dtype: torch.dtype, device: torch.device, spare: int = 0
 ) -> None:
     """Raise unless a job that diagonalises a kernel fits. `matrices` is how many it takes on a CPU,
-    LAPACK's workspace included. A GPU need not hold that workspace if the host can."""
+    LAPACK's workspace included. A GPU need not hold that workspace if the host can. The memory
+    budget must also leave the room of `spare` more, for the caller's factors."""
     what = f"{caller}: the spectrum of a {rows:,} × {rows:,} {dtype_name(dtype)} kernel"
     size, held = rows * rows * dtype.itemsize, max(matrices - _HOST_WORKSPACE, min(matrices, 1))
+    if (needed := (matrices + spare) * size) > chosen_budget():
+        raise NTKMemoryError(
+            f"{what} needs {format_bytes(needed)}, and the memory budget is "
+            f"{format_bytes(chosen_budget())}. Raise it, or use fewer points."
+        )
     if device.type != "cpu":
         require_memory(held * size, device, f"{what} on {device}", "Use fewer points, or the CPU.")
     if device.type == "cpu" or solver_device(rows, dtype, device, held) == _HOST:

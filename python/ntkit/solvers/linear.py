@@ -1,5 +1,7 @@
 """Linear systems with a kernel."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from ntkit.solvers.operators import Symmetric, as_operator
 from ntkit.solvers.protocol import Operator
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}
+_MOST_DOUBT = 1e-3  # The share of a solution that rounding may decide.
 _WORTH_TRYING = 200  # Iterations that a factorisation must cost, for them to be tried first.
 
 
@@ -37,6 +40,8 @@ def solve(
     may be quicker, by conjugate gradients with a Nyström preconditioner.
 
     Args:
+        y: (rows,), or (rows, k) for k systems. For a `Kernel` of N samples with O outputs, it may
+            also be one system's targets as the model gives them, (N, O).
         tolerance: For the relative residual; by default 1e-3 in float32 and 1e-6 in float64. If it
             is not met, `converged` is False and there is a warning.
 
@@ -52,13 +57,10 @@ def solve(
         require_number("solve", "tolerance", 1 if tolerance is None else tolerance)
         require_count("solve", "max_iterations", max_iterations)
         require_count("solve", "seed", seed, least=0)
-        given, rows = as_tensor(y, "solve", "y").detach(), operator.rows.stop - operator.rows.start
-        if given.ndim not in (1, 2) or len(given) != rows:
-            raise NTKValueError(
-                f"solve: y has shape {tuple(given.shape)}, and must be ({rows},) or ({rows}, k)."
-            )
+        given = as_tensor(y, "solve", "y").detach()
         require_finite(given, "solve", "y")
-    settings = given.shape[1:], ridge, tolerance, max_iterations, seed
+    targets = _as_columns(given, operator)
+    settings = given.shape[1:], targets.shape[1], ridge, tolerance, max_iterations, seed
     operator.ranks.require_same(
         settings, "solve: every rank must pass the same arguments and columns."
     )
@@ -67,50 +69,62 @@ def solve(
             f"solve: the kernel is singular, because {cause}. Pass a positive ridge."
         )
 
-    targets = (given if given.ndim == 2 else given[:, None]).to(operator.device, torch.float64)
-    # Each column is solved at a size near one, so that no square overflows or vanishes.
-    sizes = torch.cat([targets.abs(), targets.new_zeros(1, targets.shape[1])]).amax(0).cpu()
-    units = 2.0 ** torch.stack(operator.ranks.gather(sizes)).amax(0).frexp().exponent.to(targets)
     goal = tolerance or _TOLERANCES[operator.dtype]
-    found, residual = _best_way(
-        operator, targets / units, units, float(ridge), goal, int(max_iterations), int(seed)
+    result, residual, doubt = _best_way(
+        operator, targets, float(ridge), goal, int(max_iterations), int(seed)
     )
-    if not residual <= goal:
+    if not (converged := residual <= goal):
         wider = ", or make the kernel in float64" if operator.dtype == torch.float32 else ""
         warn(
             f"solve: not converged: the relative residual is {residual:.1g}. Raise the ridge or "
             f"max_iterations{wider}."
         )
-    result = (found * units).to(operator.dtype)
+    elif not (converged := doubt <= max(goal, _MOST_DOUBT)):
+        warn(
+            "solve: not converged: the system is so ill-conditioned that rounding moves the "
+            f"solution by about {doubt:.0e} of its size. Raise the ridge."
+        )
+    return Solution(like(result.reshape(given.shape), y), residual, converged)
+
+
+def _as_columns(y: Tensor, operator: Operator) -> Tensor:
+    """Return y as (rows, systems), or raise."""
+    rows, outputs = operator.rows.stop - operator.rows.start, operator.together
+    columns = y.ndim in (1, 2) and len(y) == rows
+    by_sample = y.ndim > 1 and (len(y) * outputs, math.prod(y.shape[1:])) == (rows, outputs)
+    # On a rank with no rows both may hold, and the others decide.
+    if all(operator.ranks.gather(columns)):
+        return y if y.ndim == 2 else y[:, None]
     with operator.ranks.together():
-        require_finite(result, "solve", "the solution")
-    return Solution(like(result.reshape(given.shape), y), residual, residual <= goal)
+        if not (by_sample or columns):
+            more = f", or ({rows // outputs}, {outputs}) by sample and output" * (outputs > 1)
+            hint = " If its entries are in the order of the rows, pass y.reshape(-1)."
+            raise NTKValueError(
+                f"solve: y has shape {tuple(y.shape)}, and must be ({rows},) or ({rows}, k){more}."
+                + hint * (y.numel() == rows)
+            )
+    return y.reshape(rows, 1) if by_sample else y.reshape(rows, math.prod(y.shape[1:]))
 
 
 def _best_way(
     operator: Operator,
     targets: Tensor,
-    units: Tensor,
     ridge: float,
     goal: float,
     iterations: int,
     seed: int,
-) -> tuple[Tensor, float]:
-    def judged(found: Tensor) -> tuple[Tensor, float]:
-        found = (found * units).to(operator.dtype).double().nan_to_num(0, 0, 0) / units
-        errors = operator.times(found, torch.float64) + ridge * found - targets
-        sizes, norms = operator.ranks.norms(errors), operator.ranks.norms(targets)
-        return found, max(torch.where(norms > 0, sizes / norms, 0).tolist(), default=0.0)
+) -> tuple[Tensor, float, float]:
+    """Choose a method, and return what `_solved` does."""
+
+    def iterate(most: int) -> tuple[Tensor, float, float]:
+        method = conjugate_gradients(operator, ridge, goal, most, seed)
+        return _solved(operator, targets, ridge, method, direct=False)
 
     if not operator.fits(1.15):
-        return judged(conjugate_gradients(operator, targets, ridge, goal, iterations, seed))
+        return iterate(iterations)
     affordable = int(operator.size**3 / 3 / max(operator.product_cost() * targets.shape[1], 1))
     if ridge > 0 and affordable >= _WORTH_TRYING and operator.size > 8192:
-        tried = judged(
-            conjugate_gradients(
-                operator, targets, ridge, goal, min(iterations, affordable // 2), seed
-            )
-        )
+        tried = iterate(min(iterations, affordable // 2))
         if tried[1] <= goal:
             return tried
 
@@ -122,4 +136,35 @@ def _best_way(
             f"solve: K + {ridge:g} I is not positive definite, to rounding. Pass a larger ridge: "
             f"in float64 a kernel needs up to about {100 * noise:.0e}."
         )
-    return judged(cholesky.solve(targets))
+    return _solved(operator, targets, ridge, cholesky.solve, direct=True)
+
+
+def _solved(
+    operator: Operator, y: Tensor, ridge: float, method: Callable[[Tensor], Tensor], direct: bool
+) -> tuple[Tensor, float, float]:
+    """Return the solution, its worst relative residual, and for a `direct` method the share of it
+    that a step of iterative refinement would change."""
+    ranks, residual, doubt = operator.ranks, 0.0, 0.0
+
+    def defect(found: Tensor, targets: Tensor) -> Tensor:
+        return operator.times(found, torch.float64) + ridge * found - targets
+
+    def worst_share(errors: Tensor, of: Tensor) -> float:
+        sizes, norms = ranks.norms(errors), ranks.norms(of)
+        return max(torch.where(norms > 0, sizes / norms, 0).tolist(), default=0.0)
+
+    result = torch.empty(y.shape, dtype=operator.dtype, device=operator.device)
+    # Each column takes some fifteen temporaries.
+    width = max(operator.columns_that_fit(0.01) if y.shape[1] > 1 else 1, 1)
+    for given, own in zip(y.split(width, 1), result.split(width, 1), strict=True):
+        targets = given.to(operator.device, torch.float64)
+        # Each column is solved at a size near one, so that no square overflows or vanishes.
+        sizes = torch.cat([targets.abs(), targets.new_zeros(1, targets.shape[1])]).amax(0).cpu()
+        units = 2.0 ** torch.stack(ranks.gather(sizes)).amax(0).frexp().exponent.to(targets)
+        found = method(targets := targets / units)
+        if direct:
+            doubt = max(doubt, worst_share(method(defect(found, targets)), found))
+        found = own.copy_(found * units).nan_to_num_(0, 0, 0).double() / units
+        share = worst_share(defect(found, targets), targets)
+        residual = max(residual, math.inf if math.isnan(share) else share)
+    return result, residual, doubt

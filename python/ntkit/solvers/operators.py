@@ -8,17 +8,19 @@ from torch import Tensor
 from ntkit.arrays import FLOATS, Array, as_tensor, like, require_finite
 from ntkit.errors import NTKValueError
 from ntkit.full_precision import ordinary_torch
+from ntkit.kernel.gram import Gram
 from ntkit.kernel.operator import Kernel, state_of
 from ntkit.kernel.singular import why_singular
 from ntkit.kernel.state import State
-from ntkit.memory import allocate
+from ntkit.memory import allocate, chosen_budget
 from ntkit.solvers.eigh import require_solver_memory, solver_device
 from ntkit.solvers.protocol import Operator
 
 Symmetric: TypeAlias = Kernel | Array
 
 _READ_COST = 16  # Reading a number from memory takes about as long as this many operations.
-_BAND = 1024  # Rows compared at a time, so that the symmetry check needs no second matrix.
+_MOST_PRODUCT_BYTES = 2**30
+_BAND = 256  # The most rows of a matrix that are copied at a time.
 
 
 class _MatrixOperator(Operator):
@@ -31,7 +33,7 @@ class _MatrixOperator(Operator):
         dtype = dtype or self.dtype
         with ordinary_torch(self.device):
             columns = vectors.to(dtype)
-            bands = [self._matrix] if dtype == self.dtype else self._matrix.split(256)
+            bands = self._matrix.split(self.size if dtype == self.dtype else _band(self.size))
             return torch.cat([band.to(dtype) @ columns for band in bands]).to(vectors.dtype)
 
     def dense(self) -> Tensor:
@@ -85,7 +87,7 @@ class _KernelOperator(Operator):
         self.rows = slice(start, start + self.together * jacobian.samples)
 
     def times(self, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self._gram.matmul(vectors.to(dtype or self.dtype)).to(vectors.dtype)
+        return product(self._gram, vectors.to(dtype or self.dtype)).to(vectors.dtype)
 
     def dense(self) -> Tensor:
         return self._gram.at(torch.float64).dense()
@@ -135,6 +137,21 @@ class _KernelOperator(Operator):
         return self._state.give(result)
 
 
+def product(gram: Gram, columns: Tensor) -> Tensor:
+    """Return K V within the memory budget. Each column passes through a few vectors as long as the
+    parameters, so the columns are taken in groups."""
+    jacobian = gram.right
+    each = 3 * sum(jacobian.sizes.values()) * (jacobian.outputs // gram.rows_per_sample)
+    room = min(chosen_budget() / 4, _MOST_PRODUCT_BYTES) // (each * columns.element_size() + 1)
+    width = max(int(min(jacobian.ranks.gather(room))), 1)
+    return torch.cat([gram.matmul(group) for group in columns.split(width, 1)], 1)
+
+
+def _band(size: int) -> int:
+    """Return how many rows of a matrix may be copied at a time."""
+    return max(int(min(_BAND, chosen_budget() / (64 * size))), 1)
+
+
 def as_operator(given: Symmetric, caller: str, any_size: bool = False) -> Operator:
     """Unless `any_size`, refuse one that is empty, or whose entries cannot be squared."""
     if isinstance(given, Kernel):
@@ -173,8 +190,8 @@ def _require_symmetric(matrix: Tensor, caller: str) -> None:
     if len(matrix) == 0:
         return
     allowed = 1024 * torch.finfo(matrix.dtype).eps * max(float(matrix.max()), -float(matrix.min()))
-    for start in range(0, len(matrix), _BAND):
-        gaps = (matrix[start : start + _BAND] - matrix[:, start : start + _BAND].T).abs_()
+    for start in range(0, len(matrix), band := _band(len(matrix))):
+        gaps = (matrix[start : start + band] - matrix[:, start : start + band].T).abs_()
         if gaps.max() > allowed:
             i, j = divmod(int(gaps.argmax()) + start * len(matrix), len(matrix))
             raise NTKValueError(

@@ -13,6 +13,7 @@ from ntkit.solvers.operators import Symmetric, as_operator
 from ntkit.solvers.protocol import Operator
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-8}
+_NOISE = 32  # A product's rounding error, in units of ε λ_max.
 _SPARE = 2  # Vectors in the first block beyond those asked for.
 
 
@@ -37,7 +38,8 @@ def top_eigenpairs(
 
     Args:
         tolerance: For each residual, relative to its eigenvalue: by default 1e-3 in float32
-            and 1e-8 in float64. A residual at the rounding level of the largest passes too.
+            and 1e-8 in float64. A residual at float64's rounding level of the largest passes too.
+            Products are summed in float64 where float32 could not meet it.
         max_products: After so many, it warns and gives what it has. By default, 100 (k + 10).
 
     >>> top_eigenpairs(torch.diag(torch.tensor([1.0, 3.0, 2.0])), 2).values.tolist()
@@ -62,6 +64,8 @@ def top_eigenpairs(
             f"top_eigenpairs: not converged: a residual is {worst:.1g} of its eigenvalue. Raise "
             "max_products or the tolerance."
         )
+    elif operator.is_kernel:
+        pairs = _without_noise(operator, pairs)
     values, vectors, residuals = (
         operator.give(t.to(operator.dtype).contiguous()) for t in pairs[:3]
     )
@@ -90,29 +94,56 @@ def top_pairs(
                 f"top_eigenpairs: the memory budget has room for {capacity:,} vectors, and {k:,} "
                 f"pairs need {2 * block:,}. Raise it, or ask for fewer."
             )
-        quick = operator.for_products(7 * k + 20)
+        goal = tolerance or _TOLERANCES[operator.dtype]
+        left, start = most_products or 100 * (k + 10), operator.random(block, seed)
 
-        def times(vectors: Tensor) -> Tensor:
-            if callback is not None:
-                callback(vectors.shape[1])
-            return quick.times(vectors)
+        def iterate(quick: Operator, dtype: torch.dtype, start: Tensor) -> RitzPairs:
+            def times(vectors: Tensor) -> Tensor:
+                nonlocal left
+                left -= vectors.shape[1]
+                if callback is not None:
+                    callback(vectors.shape[1])
+                return quick.times(vectors, dtype)
 
-        pairs = largest_pairs(
-            times,
-            operator.random(block, seed),
-            k,
-            tolerance or _TOLERANCES[operator.dtype],
-            32 * torch.finfo(operator.dtype).eps,
-            most_products or 100 * (k + 10),
-            capacity,
-            operator.ranks,
-        )
+            noise = _NOISE * torch.finfo(dtype).eps
+            return largest_pairs(times, start, k, goal, noise, left, capacity, operator.ranks)
+
+        pairs = iterate(operator.for_products(7 * k + 20), operator.dtype, start)
+        sizes, noise = pairs.values.abs(), _NOISE * torch.finfo(operator.dtype).eps
+        narrow = operator.dtype == torch.float32
+        if narrow and pairs.converged and noise * sizes.max() > goal * sizes.min():
+            # Pairs that only noise has settled start afresh, so that no repeated one is missed.
+            known = goal * sizes >= noise * sizes.max()
+            start[:, :k] = torch.where(known, pairs.vectors, start[:, :k])
+            pairs = iterate(operator, torch.float64, start)
     # An eigenvector's sign is arbitrary, so it is fixed by a vector that has no symmetry.
     signs = operator.ranks.inner(operator.random(1, seed=1), pairs.vectors)
     values = pairs.values.clamp(min=0) if operator.is_kernel else pairs.values
     return pairs._replace(
         values=values, vectors=torch.where(signs < 0, -pairs.vectors, pairs.vectors)
     )
+
+
+def _without_noise(operator: Operator, pairs: RitzPairs) -> RitzPairs:
+    """Set to zero a kernel's values that are zero, and warn of any that rounding hides.
+
+    Through the factors, vᵀ K v is ‖Jᵀv‖², which stays accurate far below the rounding of K itself.
+    """
+    largest, eps = float(pairs.values[0]), torch.finfo(operator.factor_dtype).eps
+    noise = _NOISE * torch.finfo(torch.float64).eps * largest
+    floor = max(1000 * noise, (256 * eps) ** 2 * largest)
+    if not (low := pairs.values < floor).any():
+        return pairs
+    vectors, least = pairs.vectors[:, low], float(pairs.values[~low][-1])
+    squares = operator.ranks.sum((vectors * operator.times(vectors, torch.float64)).sum(0))
+    if (squares <= (2 * noise) ** 2 / least + (4 * eps) ** 2 * largest).all():
+        return pairs._replace(values=pairs.values.masked_fill(low, 0))
+    wider = ", or make the Kernel with dtype=torch.float64" * (eps > 1e-10)
+    warn(
+        f"top_eigenpairs: not converged: rounding spoils the values below {floor:.0e}. Ask for "
+        f"k={int((~low).sum())}{wider}."
+    )
+    return pairs._replace(converged=False)
 
 
 def _from_all(matrix: Tensor, k: int) -> RitzPairs:
