@@ -101,3 +101,14 @@ def test_wrong_arguments(options, message):
         ntkit.predict(
             nn.Linear(3, 2), **{"x_train": points(5, 3), "y_train": points(5, 2), **options}
         )
+
+
+@pytest.mark.parametrize("shape", [(5, 6), (5, 2, 3), (5, 1, 6), (1, 5, 6)])
+def test_results_take_the_shape_of_one_target(shape):
+    net, x, y, x_test = nn.Linear(3, 6).double(), points(5, 3), points(5, 6), points(2, 3, seed=1)
+    found = ntkit.predict(net, x, y.view(shape), x_test, steps=[1, 4], learning_rate=0.1)
+    own = shape[1:] if shape[0] == 5 else shape[2:]
+    for actual, expected in zip(found, train(net, x, y, x_test, [1, 4], 0.1), strict=True):
+        assert_close(actual, expected.unflatten(2, own))
+    empty = ntkit.predict(net, x, y.view(shape), x_test, steps=[], learning_rate=0.1)
+    assert empty.test.shape == (0, 2, *own)

@@ -1,6 +1,7 @@
 """What gradient descent makes of the network linearised about its parameters."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,13 @@ from ntkit.extract.selection import Params
 from ntkit.jacobian.protocol import Jacobian
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.request import Request
+from ntkit.memory import chosen_budget, memory_budget
 from ntkit.solvers.eigh import require_solver_memory
-from ntkit.solvers.modes import Modes
+from ntkit.training.linearised import Linearised
+
+_MATRICES = 4  # K, its eigenvectors and LAPACK's workspace.
+_NEGLIGIBLE = 1e-9
+_TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}  # By the factors' dtype.
 
 
 class Prediction(NamedTuple):
@@ -23,9 +29,9 @@ class Prediction(NamedTuple):
 
 def predict(
     model: Callable[..., Any],
-    x_train: Array,
+    x_train: Any,
     y_train: Array,
-    x_test: Array | None = None,
+    x_test: Any = None,
     *,
     steps: int | Sequence[int] | Array | None = None,
     learning_rate: float | None = None,
@@ -36,7 +42,8 @@ def predict(
 
     Args:
         model, params: As for `ntk`. Training starts from the model as it is, and leaves it so.
-        y_train: (N, O), or (N,) for one output.
+        x_train, x_test: Anything that `ntk` takes as x.
+        y_train: (N, ...), with as many numbers for each sample as the model has outputs.
         steps: How many steps of `torch.optim.SGD`. A list adds a leading axis to the results. None
             means convergence, which is kernel regression.
         learning_rate: That of `torch.optim.SGD`. It is needed with `steps`.
@@ -63,60 +70,83 @@ def predict(
         request = Request(model, inputs, "matrix", params, torch.float64, torch.float32)
         gram = _evaluate(request, targets)
 
-    train = gram.right
-    matrix = gram.between(train).dense()
-    residual = targets.to(matrix).reshape(-1, 1) - train.output.reshape(-1, 1)
-    modes = Modes.of(matrix, ridge)
-    del matrix
-    if counts is None:
-        weights = modes.inverse("predict", "ridge").unsqueeze(0)
+    train, linearised = gram.right, Linearised.of(gram, ridge)
+    values, wanted = linearised.modes.values, targets.to(gram.device, torch.float64).reshape(-1, 1)
+    sides = [train] if x_test is None else [train, gram.left]
+    start = torch.cat([side.output.reshape(-1, 1) for side in sides]).double()
+    residual, stable = wanted - start[: len(wanted)], True
+    if counts is None or learning_rate is None:
+        groups: Iterable[Tensor] = [1 / values[None]]
     else:
-        assert learning_rate is not None
-        weights = _after_steps(modes.values, counts.to(residual), 2 * learning_rate / len(residual))
-    coefficients = modes.scale(weights, residual)[:, :, 0].T
-    dtype = working_dtype(p.tensor for p in train.parameters if p.tensor is not None)
+        rate = 2 * learning_rate / len(residual)
+        if not (stable := rate * float(values[-1]) <= 2):
+            warn(
+                "predict: gradient descent diverges at this learning_rate. It is stable below "
+                f"{len(values) / float(values[-1]):.3g}."
+            )
+        # Each time takes some twenty temporary columns.
+        width = max(int(min(chosen_budget() / 4, 2**28) // (160 * len(start))), 1)
+        groups = (_after_steps(values, own, rate) for own in counts.to(values).ravel().split(width))
 
-    def finish(jacobian: Jacobian, moves: Tensor) -> Any:
-        """`moves` is (times, samples × outputs)."""
-        shape = (jacobian.samples,) if targets.ndim == 1 else jacobian.output.shape
-        result = (jacobian.output.flatten() + moves).to(dtype)
-        if not result.isfinite().all():
+    dtype = working_dtype(p.tensor for p in train.parameters if p.tensor is not None)
+    outputs = start.new_empty(1 if counts is None else counts.numel(), len(start), dtype=dtype)
+    # Errors are measured against the targets, or the outputs to begin with if those are all zero.
+    size = float(wanted.abs().max()) or float(start.abs().max()) or 1.0
+    negligible = _NEGLIGIBLE * size if stable else math.inf
+    cancelled = torch.finfo(train.dtype).eps * float(start.abs().max())  # In start + moves.
+    doubt, done = 0.0, 0
+    for weights in groups if len(outputs) else ():
+        moves, errors = linearised.moves(weights, residual, counts is None, negligible)
+        own = outputs[done : (done := done + len(weights))].copy_((start + moves).T)
+        if not own.isfinite().all():
             raise NTKValueError(
                 f"predict: the outputs overflow {dtype_name(dtype)}. Lower learning_rate."
             )
-        return like(result.reshape((*(() if counts is None else counts.shape), *shape)), x_train)
+        shares = (errors.amax(0) + cancelled) / own.double().abs().amax(1).clamp(min=size)
+        doubt = max([doubt, *shares.nan_to_num(math.inf).tolist()])
+    if doubt > _TOLERANCES[train.dtype]:
+        remedy = "Raise the ridge" if counts is None else "Take fewer steps"
+        warn(
+            f"predict: rounding moves the outputs by about {doubt:.0e} of their size. {remedy}, or "
+            "centre and scale the inputs and targets."
+        )
 
-    fitted = finish(train, modes.scale(weights * (modes.values - ridge), residual)[:, :, 0])
+    def shaped(side: Jacobian, result: Tensor) -> Any:
+        times = () if counts is None else counts.shape
+        return like(result.reshape((*times, side.samples, *_trailing(targets, train))), x_train)
+
+    fitted = shaped(train, outputs[:, : len(wanted)])
     if x_test is None:
         return Prediction(fitted, None)
-    return Prediction(fitted, finish(gram.left, gram.matmul(coefficients).T))
+    return Prediction(fitted, shaped(gram.left, outputs[:, len(wanted) :]))
 
 
 def _evaluate(request: Request, targets: Tensor) -> Gram:
     """Return the Gram of the test points, if there are any, against the training points."""
-    require_solver_memory("predict", targets.numel(), 4, torch.float64, request.device)
-    gram = request.gram(lasting=True)
-    train = gram.right
-    shape = tuple(train.output.shape)
-    if (
-        targets.shape not in (shape, (1, *shape), shape[:1] if shape[1] == 1 else shape)
-        or 0 in shape
-    ):
-        raise NTKValueError(
-            f"predict: y_train has shape {tuple(targets.shape)}, and the model's output has "
-            f"{shape}." + " There is nothing to train on." * (0 in shape)
-        )
+    rows = targets.numel()
+    require_solver_memory("predict", rows, _MATRICES, torch.float64, request.device, spare=1)
+    # What the matrices leave is shared by each side's factors and the products' temporaries.
+    with memory_budget((chosen_budget() - _MATRICES * 8 * rows**2) / (len(request.batches) + 1)):
+        gram = request.gram(lasting=True)
+    _trailing(targets, gram.right)
     return gram
+
+
+def _trailing(targets: Tensor, train: Jacobian) -> tuple[int, ...]:
+    """Return the shape of one sample's targets, or raise. (1, N, O) counts as N samples."""
+    shape = tuple(train.output.shape)
+    for own in (targets.shape, targets.squeeze(0).shape if targets.ndim > 2 else ()):
+        if own and 0 not in shape and (own[0], math.prod(own[1:])) == shape:
+            return tuple(own[1:])
+    raise NTKValueError(
+        f"predict: y_train has shape {tuple(targets.shape)}, and the model's output has "
+        f"{shape}." + " There is nothing to train on." * (0 in shape)
+    )
 
 
 def _after_steps(values: Tensor, counts: Tensor, rate: float) -> Tensor:
     """(1 − (1 − rate λ)^steps) / λ, without cancellation at small λ."""
     counts, moves = counts.reshape(-1, 1), rate * values
-    if moves[-1] > 2:
-        warn(
-            "predict: gradient descent diverges at this learning_rate. It is stable below "
-            f"{len(values) / float(values[-1]):.3g}."
-        )
     gentle = -torch.expm1(counts * torch.log1p(-moves.clamp(max=0.5)))
     shares = torch.where(moves < 0.5, gentle, 1 - (1 - moves) ** counts)
     return torch.where(values > 0, shares / values, counts * rate)

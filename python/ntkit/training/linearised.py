@@ -1,0 +1,135 @@
+"""Moves a linearised network's outputs along the kernel's modes, and measures the error of that.
+
+Forming K = J Jᵀ squares J's condition number, so its small modes are partly rounding noise.
+Products with J itself are more accurate. They correct the modes, or show that they cannot.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ntkit.kernel.gram import Gram
+from ntkit.solvers.modes import Modes
+from ntkit.solvers.operators import product
+
+_GAP = 1000  # A kernel of low rank has no eigenvalue within this factor above the floor.
+_MOST_REFINEMENTS = 8
+_PROBES = 4
+
+
+@dataclass(frozen=True)
+class Linearised:
+    """Holds the training kernel, both as factors and as modes, and the test points' kernel."""
+
+    train: Gram
+    test: Gram | None
+    modes: Modes
+    ridge: float
+
+    @staticmethod
+    def of(gram: Gram, ridge: float) -> "Linearised":
+        """Diagonalise the kernel of `gram`'s right side. A different left side is the test set."""
+        train = gram.between(gram.right)
+        modes = Modes.of(train.dense(), ridge)
+        # Rounded factors lift an eigenvalue that is zero to about this.
+        lifted = (4 * torch.finfo(train.left.dtype).eps) ** 2 * float((modes.values - ridge).sum())
+        modes = replace(modes, floor=modes.floor + lifted)
+        return Linearised(train, None if gram.left is gram.right else gram, modes, ridge)
+
+    def moves(
+        self, weights: Tensor, residual: Tensor, limit: bool, negligible: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return how far the outputs move, and an estimate of the error, which is zero if a warning
+        has been given. Each is (training rows and then test rows, times).
+
+        The move is K w(K) times `residual`, a column, and `weights` holds w at each time and mode.
+        If `limit`, there is one time, and w(K) is the inverse of K + ridge I. The error is not
+        measured if even its worst case is `negligible`.
+        """
+        modes, lost = self.modes, self.modes.lost(weights)
+        floor = max(modes.floor, torch.finfo(self.train.left.dtype).eps * float(modes.values[-1]))
+        size = float(residual.abs().max())
+        if negligible == math.inf or floor * float(weights.max()) * size < negligible:
+            moves = self._direct(weights, residual)
+            return moves, torch.zeros_like(moves)
+        if (null := self._null_part(residual)) is not None:
+            residual, lost = residual - null, self._hidden
+        elif lost.any():
+            modes.warn_of(lost, "predict", "ridge" if limit else "steps=None and a ridge")
+            moves = self._direct(weights.masked_fill(lost, 0), residual)
+            return moves, torch.zeros_like(moves)
+
+        weights = weights.masked_fill(lost, 0)
+        moves, errors = self._checked(weights, residual, limit, torch.float64)
+        # The same problem at another scale, in the factors' precision, is rounded differently.
+        scale = math.sqrt(0.5) / max(size, 1e-300)
+        again, _ = self._checked(weights, scale * residual, limit, self.train.left.dtype)
+        return moves, errors.abs() + (again / scale - moves).abs()
+
+    @property
+    def _hidden(self) -> Tensor:
+        return self.modes.values - self.ridge <= self.modes.floor
+
+    def _scale(self, weights: Tensor, columns: Tensor) -> Tensor:
+        """Weigh the modes of one column for each time, or of each time's own column."""
+        return self.modes.vectors @ (weights.T * (self.modes.vectors.T @ columns))
+
+    def _push(self, coefficients: Tensor, dtype: torch.dtype) -> Tensor:
+        """Multiply by the kernel of all points against the training points, through the factors."""
+        grams = [self.train] if self.test is None else [self.train, self.test]
+        return torch.cat([product(gram, coefficients.to(dtype)) for gram in grams]).double()
+
+    def _direct(self, weights: Tensor, residual: Tensor) -> Tensor:
+        fitted = self._scale(weights * (self.modes.values - self.ridge), residual)
+        if self.test is None:
+            return fitted
+        return torch.cat([fitted, product(self.test, self._scale(weights, residual))])
+
+    def _checked(
+        self, weights: Tensor, residual: Tensor, limit: bool, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Return the moves and their error, from the defect between the modes and the factors."""
+        rows, coefficients = len(residual), self._scale(weights, residual)
+        moves = self._push(coefficients, dtype)
+        if not limit:
+            fitted = self._scale(weights * self.modes.values, residual)
+            defect, moves[:rows] = fitted - moves[:rows], fitted
+            errors = self._push(self._scale(weights, defect), dtype)
+            errors[:rows] -= defect
+            return moves, errors
+        before = math.inf
+        for _ in range(_MOST_REFINEMENTS):  # Iterative refinement of (K + ridge I) α = residual.
+            step = self._scale(weights, residual - moves[:rows] - self.ridge * coefficients)
+            change = self._push(step, dtype)
+            size = float(change.abs().max())
+            if not size < before:
+                break
+            coefficients, moves, before = coefficients + step, moves + change, size
+            if size <= 1e-13 * float(moves.abs().max()):
+                break
+        return moves, change
+
+    def _null_part(self, residual: Tensor) -> Tensor | None:
+        """Return the residual's part in the modes below the floor, if Jᵀ takes it to zero. Then no
+        training moves it, as with repeated points or more rows than parameters. Else give None."""
+        hidden, values = self._hidden, self.modes.values - self.ridge
+        least = float(values.masked_fill(hidden, math.inf).min())
+        if not hidden.any() or least < _GAP * self.modes.floor:
+            return None
+        part = self._scale(hidden[None], residual)
+        for _ in range(3):  # The eigenvectors hold a little of the other modes.
+            inverse = torch.where(hidden, 0, 1 / values)[None]
+            part -= self._scale(inverse, product(self.train, part))
+
+        # Each parameter is judged by the length of its own column of J, which random probes give.
+        generator = torch.Generator("cpu").manual_seed(0)
+        probes = torch.randn(len(part), _PROBES, generator=generator, device="cpu").to(part)
+        pulled = self.train.left.vjp(torch.cat([part, probes], 1), self.train.backend)
+        noise = 64 * torch.finfo(self.train.left.dtype).eps * values.sum().sqrt() * part.norm()
+        for own in pulled.values():
+            shares = (own[1:].square().mean(0) / least).sqrt().clamp(max=1)
+            if (own[0].abs() > noise * shares).any():
+                return None
+        return part

@@ -1,0 +1,71 @@
+"""The solvers' measured peak memory, against the budget."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ntkit
+from ntkit.memory import return_freed_memory
+from oracle import assert_close, points
+
+BUDGET = 30e6
+NET = ntkit.MLP([2, 48, 48, 1], "sin", dtype=torch.float64)
+
+
+def grown_by(call):
+    """Return the bytes by which the call raises the resident peak."""
+
+    def read(key):
+        return 1024 * int(Path("/proc/self/status").read_text().split(key)[1].split()[0])
+
+    return_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS:")
+    call()
+    return read("VmHWM:") - before
+
+
+def predict(rows, tests=5, **options):
+    return ntkit.predict(NET, points(rows, 2), points(rows), points(tests, 2, seed=1), **options)
+
+
+def solve(rows, columns):
+    return ntkit.solve(ntkit.Kernel(NET, points(rows, 2)), points(rows, columns), ridge=100.0)
+
+
+CALLS = {
+    "the largest prediction": lambda: predict(860, ridge=1e-3),
+    "many test points": lambda: predict(500, 30_000, ridge=1.0),
+    "many times": lambda: predict(300, steps=list(range(1000)), learning_rate=1e-4),
+    "the largest factorisation": lambda: solve(1750, 1),
+    "many systems": lambda: solve(1500, 100),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.parametrize("name", CALLS)
+def test_the_peak_stays_within_the_budget(name, set_threads):
+    set_threads(1)
+    with ntkit.memory_budget(BUDGET):
+        CALLS[name]()  # Libraries take buffers of their own on first use.
+        assert grown_by(CALLS[name]) < 1.25 * BUDGET
+
+
+def test_what_cannot_fit_is_refused_before_the_model_runs():
+    x = points(2000, 2)
+    with ntkit.memory_budget(BUDGET):
+        with pytest.raises(MemoryError, match="needs 160 MB, and the memory budget is 30 MB"):
+            ntkit.predict(lambda x: pytest.fail("it ran"), x, x[:, 0])
+        with pytest.raises(MemoryError, match="needs 64 MB, and the memory budget is 30 MB"):
+            ntkit.eigenvalues(ntkit.Kernel(NET, x))
+
+
+def test_a_tight_budget_changes_no_result():
+    options = {"steps": [0, 1, 5, 70], "learning_rate": 1e-3}
+    expected = *predict(40, 90, **options), solve(60, 9).solution
+    with ntkit.memory_budget(2e5):
+        found = *predict(40, 90, **options), solve(60, 9).solution
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_close(actual, wanted, 1e-10)
