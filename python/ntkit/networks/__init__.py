@@ -1,1 +1,1 @@
-"""Coordinate networks and the grids that they are evaluated on."""
+"""Builds coordinate networks and the grids that they are evaluated on."""

@@ -1,4 +1,4 @@
-"""The built-in activations and their derivatives."""
+"""Defines the built-in activations and their derivatives."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 
 class Activation(NamedTuple):
+    """Holds an activation function, its derivative and its default frequency."""
+
     value: Callable[[Tensor], Tensor]
     slope: Callable[[Tensor, Tensor], Tensor]  # From the argument and the value.
     default_s: float = 1.0
@@ -30,7 +32,8 @@ def _polynomial(coefficients: list[float], x: Tensor) -> Tensor:
 
 
 def _split_at_radius(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Where u is small, and a copy for each branch that is harmless where the other one counts."""
+    """Return a mask of the small entries, and u for the series and for the closed form. Each copy
+    holds a harmless value where the other is used, so that no gradient is NaN."""
     small = u.abs() < _SINC_RADIUS
     return small, torch.where(small, u, 0.0), torch.where(small, 1.0, u)
 

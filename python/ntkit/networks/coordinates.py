@@ -1,4 +1,4 @@
-"""Regular grids of input points."""
+"""Makes regular grids of input points."""
 
 import math
 import numbers
@@ -10,7 +10,7 @@ from ntkit.memory import require_memory
 
 
 def grid(*sizes: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """The points of a regular grid, one a row, with the last axis changing fastest.
+    """Return the points of a regular grid, one a row, with the last axis changing fastest.
 
     Each axis runs from -1 to 1 inclusive; an axis of one point is at -1, as in `torch.linspace`.
     `dtype` is by default torch's.

@@ -29,7 +29,7 @@ def require_argument(caller: str, factory: Factory, name: str) -> None:
 
 
 def build(caller: str, factory: Factory, offers: Mapping[str, Any], seed: int) -> nn.Module:
-    """A new module in eval mode. The factory gets those `offers` that it has arguments for."""
+    """Build a new module in eval mode. The factory gets the `offers` that it has arguments for."""
     if isinstance(factory, nn.Module):
         return copy_of(factory).eval()
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
@@ -43,13 +43,15 @@ def build(caller: str, factory: Factory, offers: Mapping[str, Any], seed: int) -
 
 
 def copy_of(model: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses a computed attribute, such as `weight_norm` leaves."""
+    """Deep-copy a module, even one with a computed tensor, as `weight_norm` leaves, which
+    `deepcopy` alone refuses."""
     held = (tensor for module in model.modules() for tensor in _held(module))
     return copy.deepcopy(model, {id(t): t.detach().clone() for t in held if not t.is_leaf})
 
 
 def convert(model: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """In place, with its complex tensors and plain attributes, which `to` leaves behind."""
+    """Move a module to a dtype and device, in place. Unlike `Module.to`, this also converts its
+    complex tensors and the tensors that it keeps as plain attributes."""
 
     def converted(tensor: Tensor) -> Tensor:
         real = dtype if tensor.is_floating_point() else None
@@ -63,7 +65,7 @@ def convert(model: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Mo
 
 
 def _held(value: object) -> Iterator[Tensor]:
-    """A module's own tensors, other than parameters, however they are kept in lists and dicts."""
+    """Yield a module's own tensors other than parameters, even from inside lists and dicts."""
     items = vars(value) if isinstance(value, nn.Module) else value
     if isinstance(items, dict | list | tuple):
         for item in items.values() if isinstance(items, dict) else items:
@@ -74,7 +76,7 @@ def _held(value: object) -> Iterator[Tensor]:
 
 
 class Rows(nn.Module):
-    """A user's network, giving (samples, outputs) however it shapes its own result."""
+    """Wraps a user's network so that its output is always (samples, outputs)."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -93,7 +95,7 @@ class Rows(nn.Module):
 
 
 def outputs_on(caller: str, model: nn.Module, x: Tensor) -> int:
-    """How many it has. This is also the place where a model that does not fit the data says so."""
+    """Run the model on x and count its outputs. Raise, with the cause, if it cannot take x."""
     try:
         with indices_in_range(x.device):
             return int(Rows(model)(x).shape[1])

@@ -1,4 +1,4 @@
-"""The kernel that a network tends to as its layers widen.
+"""Computes the kernel that a network tends to as its layers widen.
 
 The usual recursion carries covariances, and takes E(u − v)² as a difference of them. Each periodic
 layer multiplies that cancellation by about s², so this one carries E(u − v)² and E(u + v)² instead.
@@ -20,7 +20,7 @@ _BLOCK_ENTRIES = 2**18
 
 
 class _Moments(NamedTuple):
-    """Of one unit's values u and v at two points."""
+    """Holds the second moments of one unit's values u and v at two points."""
 
     left: Tensor  # E u², a column.
     right: Tensor  # E v², a row.
@@ -29,7 +29,7 @@ class _Moments(NamedTuple):
     product: Tensor  # E u v
 
     def affine(self, weight: float, bias: float) -> "_Moments":
-        """Through weights and a bias of those variances."""
+        """Return the moments after a linear layer whose weights and bias have these variances."""
         shares = (1, 1, 0, 4, 1)
         return _Moments(*(weight * m + share * bias for m, share in zip(self, shares, strict=True)))
 
@@ -44,7 +44,7 @@ def infinite_width_ntk(
     w_std: float = 1.0,
     b_std: float = 0.0,
 ) -> Any:
-    """The NTK of an infinitely wide network with one output, in closed form.
+    """Compute the NTK of an infinitely wide network with one output, in closed form.
 
     Every layer computes z = w_std · h Wᵀ / √fan_in + b_std · b, with standard normal W and b, which
     are the parameters. Hidden layers give `activation(s * z)`.
@@ -113,7 +113,7 @@ def _of_inputs(u: Tensor, v: Tensor) -> _Moments:
 
 
 def _wave(z: _Moments, activation: str) -> tuple[_Moments, Tensor]:
-    """The moments of the activation's values, and the mean product of its slopes."""
+    """Return the moments after a cosine or sine, and the mean product of its derivatives."""
     near, far = torch.exp(-z.apart / 2), torch.exp(-z.together / 2)  # E cos(u ∓ v)
     not_near, not_far = -torch.expm1(-z.apart / 2), -torch.expm1(-z.together / 2)
     uneven = (torch.expm1(-z.left) - torch.expm1(-z.right)).square() / 2

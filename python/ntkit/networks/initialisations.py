@@ -1,4 +1,4 @@
-"""Starting weights, always drawn in float64 so that one seed gives one network in either dtype."""
+"""Draws initial weights, in float64 so that one seed gives one network in either dtype."""
 
 import math
 
@@ -11,7 +11,7 @@ INITIALISATIONS = ("siren", *_VARIANCE_BY_FAN_IN)
 def draw_layer(
     init: str, fan_in: int, fan_out: int, s: float, first: bool, generator: torch.Generator | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A layer's weight and bias."""
+    """Draw one layer's weight and bias by the scheme `init`."""
     weight = torch.empty(fan_out, fan_in, dtype=torch.float64, device="cpu")
     if init == "siren":
         bound = 1 / fan_in if first else math.sqrt(6 / fan_in) / s

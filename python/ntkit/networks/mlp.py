@@ -1,4 +1,4 @@
-"""The built-in coordinate network."""
+"""Defines the built-in coordinate network."""
 
 import math
 import numbers
@@ -16,7 +16,7 @@ from ntkit.networks.initialisations import INITIALISATIONS, draw_layer
 
 
 class MLP(nn.Module):
-    """A fully connected network whose hidden layers give `activation(s * z)`; the last is linear.
+    """A fully connected network. Hidden layers give `activation(s * z)`, and the last is linear.
 
     Args:
         widths: The input dimension, each hidden width, and the number of outputs.

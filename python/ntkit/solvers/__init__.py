@@ -1,1 +1,1 @@
-"""Eigenvalues and linear systems, with one solver in each file. They see only an `Operator`."""
+"""Finds eigenvalues and solves linear systems, on an `Operator`. Each file has one solver."""

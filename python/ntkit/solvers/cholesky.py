@@ -1,4 +1,4 @@
-"""Cholesky factors of K − σI for one σ after another, in K's own memory.
+"""Computes the Cholesky factor of K − σI for one σ after another, in K's own memory.
 
 The factor takes the lower triangle, and K survives in the upper. The libraries' routines would
 either copy the matrix or run on one kind of device, and Ctrl-C cannot stop them.
@@ -16,8 +16,10 @@ _ACCELERATOR_PANEL = 1024
 
 
 class Cholesky:
+    """Holds a symmetric matrix, and the Cholesky factor of its latest shift."""
+
     def __init__(self, matrix: Tensor) -> None:
-        """Takes over the matrix, which is symmetric."""
+        """Take over the matrix, whose lower triangle will be overwritten."""
         self._matrix = matrix
         width = _CPU_PANEL if matrix.is_cpu else _ACCELERATOR_PANEL
         # A step holds about six copies of a panel, which must stay a small share of the budget.
@@ -27,7 +29,7 @@ class Cholesky:
         self._corners: list[Tensor] = []
 
     def factorise(self, shift: float) -> bool:
-        """Whether K − shift I is positive definite, to rounding. If not, there is no factor."""
+        """Factorise K − shift I. Return False, with no factor, unless it is positive definite."""
         a, self._corners = self._matrix, []
         for panel in self._panels:
             before = slice(panel.start)
@@ -46,7 +48,7 @@ class Cholesky:
         return True
 
     def solve(self, columns: Tensor) -> Tensor:
-        """(K − shift I)⁻¹ times them."""
+        """Solve (K − shift I) x = columns, for the shift that was last factorised."""
         # As rows, with which the matrix is read at nearly the speed of memory.
         a, x = self._matrix, columns.T.clone(memory_format=torch.contiguous_format)
         solve = partial(torch.linalg.solve_triangular, left=False)

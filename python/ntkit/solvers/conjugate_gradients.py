@@ -1,4 +1,4 @@
-"""Conjugate gradients, preconditioned by a Nyström approximation from sampled columns."""
+"""Solves linear systems by conjugate gradients, with a Nyström preconditioner."""
 
 from collections.abc import Callable
 from functools import partial
@@ -58,7 +58,8 @@ def _iterate(
 
 
 def _preconditioner(operator: Operator, ridge: float, seed: int) -> Callable[[Tensor], Tensor]:
-    """With K ≈ L Lᵀ, this is (L Lᵀ + μ I)⁻¹ but for a factor."""
+    """Approximate K as L Lᵀ from sampled columns, and return a function that applies a multiple of
+    (L Lᵀ + μ I)⁻¹, where μ is the ridge plus the approximation's smallest eigenvalue."""
     ranks = operator.ranks
     count = min(_MOST_COLUMNS, operator.size // 2, operator.columns_that_fit(0.25))
     indices = operator.landmarks(count, seed)

@@ -1,4 +1,4 @@
-"""Whole spectra, from a dense eigendecomposition."""
+"""Computes the whole spectrum, by a dense eigendecomposition."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""How many eigenvalues lie where, by stochastic Lanczos quadrature."""
+"""Estimates a histogram of the eigenvalues, by stochastic Lanczos quadrature."""
 
 import math
 from collections.abc import Callable
@@ -18,6 +18,8 @@ Floats = NDArray[np.float64]
 
 
 class Density(NamedTuple):
+    """Holds a histogram of the eigenvalues, with error bars."""
+
     edges: Any  # (bins + 1,), log-spaced from the rounding floor, or λ_min, to λ_max.
     counts: Any  # They sum to the number of rows. The first takes in all that is below its edge.
     errors: Any  # A bound on the quadrature's error, plus two standard errors of the sampling.
@@ -25,17 +27,19 @@ class Density(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """What Lanczos steps from one unit vector know of its weights on the eigenvectors."""
+    """Holds the tridiagonal matrix of one Lanczos run. It approximates the spectral measure of the
+    starting vector, which is that vector's squared weight on each eigenvalue."""
 
     diagonal: Floats
     beside: Floats  # As long as the diagonal. The last is zero if nothing is left unknown.
 
     def nodes(self) -> tuple[Floats, Floats]:
+        """Return the nodes and weights of the Gauss quadrature rule."""
         return _nodes_and_weights(self.diagonal, self.beside[:-1])
 
     def share_below(self, threshold: float) -> tuple[float, float]:
-        """The least and the most that it can be: the Chebyshev–Markov–Stieltjes bounds, from the
-        Gauss–Radau rule that has a node at the threshold."""
+        """Return lower and upper bounds on the weight below `threshold`. They are the
+        Chebyshev–Markov–Stieltjes bounds, from the Gauss–Radau rule that has a node there."""
         nodes, vectors = _eigenpairs(self.diagonal, self.beside[:-1])
         if self.beside[-1] == 0 or threshold in nodes:
             share = float((vectors[0] ** 2)[nodes < threshold].sum())
@@ -49,7 +53,7 @@ class Measure(NamedTuple):
 def spectral_density(
     kernel: Symmetric, *, bins: int = 32, probes: int = 8, steps: int = 64, seed: int = 0
 ) -> Density:
-    """The number of eigenvalues in each of `bins` log-spaced bins, with error bars.
+    """Estimate the number of eigenvalues in each of `bins` log-spaced bins, with error bars.
 
     It costs `probes` × `steps` products; where all eigenvalues cost less, the counts are exact.
     Quadrature sees the top decades well and the bottom poorly, and the error bars say so: more
@@ -93,7 +97,8 @@ def spectral_density(
 def lanczos(
     operator: Operator, starts: Tensor, steps: int, callback: Callable[[int], object] | None = None
 ) -> list[Measure]:
-    """One run from each column, with full reorthogonalisation; as many at once as fit."""
+    """Run Lanczos from each column of `starts`, with full reorthogonalisation, as many at once as
+    fit in memory. `callback` gets the number of vectors in each product."""
     steps = min(steps, operator.size)
     room = operator.columns_that_fit(0.5)
     together = starts.shape[1] if room == operator.size else room // steps

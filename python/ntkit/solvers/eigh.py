@@ -1,4 +1,4 @@
-"""Dense eigendecompositions, on the matrix's own device if they fit there, else on the host."""
+"""Diagonalises a dense matrix, on its own device if that has room, and otherwise on the host."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,7 +21,8 @@ _MOST_DEVICE_ROWS, _MOST_DIVIDED_ROWS = 23_000, 32_766
 
 
 def solver_device(rows: int, dtype: torch.dtype, device: torch.device, held: int) -> torch.device:
-    """Choose `device` or the host. `held` more such matrices are yet to be made on `device`."""
+    """Choose where to diagonalise a matrix: on `device` if there is room, else on the host. `held`
+    counts the matrices of this size that the caller has yet to make on `device`."""
     size = (held + _DEVICE_EXTRA) * rows * rows * dtype.itemsize
     fits = size <= min(ALWAYS_FITS, chosen_budget()) or size <= working_budget(device)
     return device if fits and rows <= _MOST_DEVICE_ROWS else _HOST

@@ -1,4 +1,4 @@
-"""The largest eigenpairs of an operator, from products alone.
+"""Finds the largest eigenpairs by a block Krylov method, from matrix-vector products alone.
 
 The basis grows by the residuals of the pairs that have not converged, which spans what block
 Lanczos would, and is cut back to the best Ritz vectors when it is full. A block as wide as the
@@ -18,6 +18,8 @@ _FEWEST_STEPS = 5
 
 
 class RitzPairs(NamedTuple):
+    """Holds approximate eigenpairs, and the norms of their residuals."""
+
     values: Tensor  # Descending.
     vectors: Tensor
     residuals: Tensor
@@ -35,8 +37,11 @@ def largest_pairs(
     ranks: Ranks,
     working: int = 0,
 ) -> RitzPairs:
-    """A pair has converged when its residual is within `tolerance` of its own value, or `noise` of
-    the largest. The basis holds `capacity` vectors, and at least `working` pairs are improved."""
+    """Find the `count` largest eigenpairs of the operator `times`, from the columns of `start`.
+
+    A pair has converged when its residual is within `tolerance` of its own value, or `noise` of
+    the largest. The basis holds `capacity` vectors, and at least `working` pairs are improved.
+    """
     working = max(working, count)
     with ranks.together():
         basis, images = (start.new_empty(capacity, len(start)).T for _ in range(2))
@@ -77,7 +82,8 @@ def largest_pairs(
 
 
 def _orthonormal(vectors: Tensor, against: Tensor, ranks: Ranks) -> Tensor:
-    """A basis of what is new in `vectors`. Twice, because once leaves what rounding put back."""
+    """Return an orthonormal basis of the part of `vectors` that is orthogonal to `against`. It
+    takes two passes, because rounding in the first puts a little of `against` back."""
     for least in (1e-14, 1e-2):
         vectors = vectors / ranks.norms(vectors).clamp(min=1e-300)
         vectors = vectors - against @ ranks.inner(against, vectors)

@@ -1,4 +1,4 @@
-"""Linear systems with a kernel."""
+"""Solves linear systems whose matrix is a kernel plus a ridge."""
 
 import math
 from collections.abc import Callable
@@ -20,6 +20,8 @@ _WORTH_TRYING = 200  # Iterations that a factorisation must cost, for them to be
 
 
 class Solution(NamedTuple):
+    """Holds the solution of a linear system, and says how well it satisfies the system."""
+
     solution: Any  # Shaped like y.
     residual: float  # ‖(K + ridge I) α − y‖ / ‖y‖, in the worst column, of α as it is given.
     converged: bool
@@ -34,7 +36,7 @@ def solve(
     max_iterations: int = 1000,
     seed: int = 0,
 ) -> Solution:
-    """Solves (K + ridge I) α = y, for a vector or a block of columns. Nothing is added to `ridge`.
+    """Solve (K + ridge I) α = y, for a vector or a block of columns. Nothing is added to `ridge`.
 
     It works in float64: by Cholesky if K fits in the memory budget, and otherwise, or where that
     may be quicker, by conjugate gradients with a Nyström preconditioner.
@@ -114,7 +116,7 @@ def _best_way(
     iterations: int,
     seed: int,
 ) -> tuple[Tensor, float, float]:
-    """Choose a method, and return what `_solved` does."""
+    """Solve by Cholesky or by conjugate gradients, whichever fits and is quicker."""
 
     def iterate(most: int) -> tuple[Tensor, float, float]:
         method = conjugate_gradients(operator, ridge, goal, most, seed)

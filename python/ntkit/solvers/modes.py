@@ -1,4 +1,4 @@
-"""Functions of a kernel, applied through its eigenpairs."""
+"""Applies a function of a kernel, such as its inverse, through its eigenpairs, or modes."""
 
 import math
 from dataclasses import dataclass

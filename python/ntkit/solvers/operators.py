@@ -93,7 +93,7 @@ class _KernelOperator(Operator):
         return self._gram.at(torch.float64).dense()
 
     def to_diagonalise(self, caller: str, matrices: int) -> Tensor:
-        """A GPU that cannot diagonalise the kernel sends it to the host block by block."""
+        """Form the matrix. A GPU that cannot diagonalise it sends it to the host block by block."""
         self.ranks.require_alone(f"Kernel: {caller}")
         where = solver_device(self.size, self.dtype, self.device, held=1)
         require_solver_memory(caller, self.size, matrices, self.dtype, where)
@@ -153,7 +153,8 @@ def _band(size: int) -> int:
 
 
 def as_operator(given: Symmetric, caller: str, any_size: bool = False) -> Operator:
-    """Unless `any_size`, refuse one that is empty, or whose entries cannot be squared."""
+    """Check a user's matrix or `Kernel`, and wrap it as an `Operator`. Unless `any_size`, refuse
+    one that is empty, or whose entries cannot be squared in float64."""
     if isinstance(given, Kernel):
         operator: Operator = _KernelOperator(state_of(given))
     else:
@@ -171,7 +172,8 @@ def as_operator(given: Symmetric, caller: str, any_size: bool = False) -> Operat
 
 
 def checked_matrix(given: object, caller: str, copies: int) -> Tensor:
-    """Raise unless it is square, finite and symmetric, with room for so many more `copies`."""
+    """Return a user's matrix as a float tensor. Raise unless it is square, finite and symmetric,
+    and memory has room for so many more `copies`."""
     matrix = as_tensor(given, caller, "the matrix").detach()
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise NTKValueError(f"{caller}: the matrix must be square, not {tuple(matrix.shape)}.")
@@ -186,7 +188,8 @@ def checked_matrix(given: object, caller: str, copies: int) -> Tensor:
 
 
 def _require_symmetric(matrix: Tensor, caller: str) -> None:
-    """LAPACK reads one triangle, and would silently answer for a different matrix."""
+    """Raise unless the matrix is symmetric to rounding. LAPACK reads one triangle, and would
+    silently answer for a different matrix."""
     if len(matrix) == 0:
         return
     allowed = 1024 * torch.finfo(matrix.dtype).eps * max(float(matrix.max()), -float(matrix.min()))

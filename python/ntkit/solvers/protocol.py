@@ -1,4 +1,4 @@
-"""All that a solver sees: a symmetric operator, whether it is a matrix or a `Kernel`."""
+"""Defines the symmetric operator that every solver works on, be it a matrix or a `Kernel`."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -11,7 +11,10 @@ from ntkit.ranks import ALONE, Ranks
 
 
 class Operator(ABC):
-    """Vectors are columns, and under a process group they hold this rank's rows."""
+    """Stands for a symmetric matrix that may never be formed.
+
+    Vectors are columns, and under a process group they hold this rank's rows.
+    """
 
     size: int
     rows: slice  # This rank's.
@@ -24,7 +27,7 @@ class Operator(ABC):
 
     @abstractmethod
     def times(self, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Multiply, summing in `dtype` or the operator's own. The result is like `vectors`."""
+        """Return K V in V's dtype. The sums are taken in `dtype`, by default the operator's."""
 
     @abstractmethod
     def dense(self) -> Tensor:
@@ -45,7 +48,7 @@ class Operator(ABC):
 
     @abstractmethod
     def singular(self) -> str | None:
-        """Say why it is exactly singular, if that can be seen at once."""
+        """Say why the matrix is exactly singular, if that can be seen without factorising it."""
 
     @abstractmethod
     def factor_error(self) -> float:
@@ -60,23 +63,23 @@ class Operator(ABC):
         """Return a result as the kind of array that the user gave."""
 
     def for_products(self, count: int) -> "Operator":
-        """Return the quicker form for products with so many vectors."""
+        """Return this operator or its dense matrix, whichever multiplies `count` vectors sooner."""
         return self
 
     def landmarks(self, count: int, seed: int) -> Tensor:
-        """Draw about so many ascending indices for `block`."""
+        """Draw about `count` random row numbers, ascending and in whole samples, for `block`."""
         generator, each = torch.Generator("cpu").manual_seed(seed), self.together
         order = torch.randperm(self.size // each, generator=generator, device="cpu")
         starts = each * order[: count // each].sort().values
         return (starts[:, None] + torch.arange(each, device="cpu")).flatten()
 
     def first_rows(self, count: int) -> Tensor:
-        """Return about so many indices for `block`, and at least one."""
+        """Return about the first `count` row numbers, in whole samples and at least one."""
         whole = max(count // self.together, 1) * self.together
         return torch.arange(min(whole, self.size), device="cpu")
 
     def fits(self, matrices: float) -> bool:
-        """Return whether one process can hold so many float64 copies."""
+        """Return whether there is one process, with a budget for so many float64 copies of K."""
         size = matrices * 8 * self.size**2
         small = size <= min(ALWAYS_FITS, chosen_budget())
         return self.ranks.size == 1 and (small or size <= working_budget(self.device))

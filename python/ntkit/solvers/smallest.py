@@ -1,4 +1,4 @@
-"""The bottom of the spectrum, with its error. docs/precision.md gives the reasoning."""
+"""Finds the smallest eigenvalue, with bounds on it. docs/precision.md gives the reasoning."""
 
 import math
 from dataclasses import replace
@@ -24,8 +24,8 @@ _PART = 2048  # Rows that bound λ_min, of a kernel that does not fit or would t
 
 
 def min_eigenvalue(kernel: Symmetric) -> Estimate:
-    """The smallest eigenvalue of a `Kernel` or a positive semidefinite matrix, and an interval that
-    counts the rounding in the factors, in the sums and in the solver.
+    """Find the smallest eigenvalue of a `Kernel` or a positive semidefinite matrix, with an
+    interval that counts the rounding in the factors, in the sums and in the solver.
 
     It needs memory for one float64 matrix, and the time of two Cholesky factorisations. A zero by
     rank or by repeated points is found at once, at any size. Where rounding hides the value, or
@@ -39,7 +39,10 @@ def min_eigenvalue(kernel: Symmetric) -> Estimate:
 
 
 def condition_number(kernel: Symmetric) -> Estimate:
-    """λ_max / λ_min, with its interval. It is resolved if λ_min is; infinite if that is zero."""
+    """Compute λ_max / λ_min of a `Kernel` or a positive semidefinite matrix, with its interval.
+
+    The result is resolved if λ_min is, and infinite if λ_min is zero.
+    """
     operator = as_operator(kernel, "condition_number")
     bottom, rounding = smallest(operator, "condition_number")
     if bottom.upper == 0:
@@ -48,7 +51,7 @@ def condition_number(kernel: Symmetric) -> Estimate:
 
 
 def largest(operator: Operator, rounding: Rounding) -> tuple[float, Rounding]:
-    """λ_max, and how far it can be off."""
+    """Return λ_max, and `rounding` widened by that eigenpair's residual."""
     pair = top_pairs(operator, 1, tolerance=max(1e-9, 64 * torch.finfo(operator.dtype).eps))
     image = operator.times(pair.vectors, torch.float64)
     value = operator.ranks.inner(pair.vectors, image)[0]
@@ -57,6 +60,7 @@ def largest(operator: Operator, rounding: Rounding) -> tuple[float, Rounding]:
 
 
 def smallest(operator: Operator, caller: str) -> tuple[Estimate, Rounding]:
+    """Return the estimate of λ_min, and the rounding that its interval allows for."""
     if cause := operator.singular():
         if not operator.is_kernel and operator.fits(_ROOM):
             _bracket_of(operator.dense(), operator, 0.0, caller)  # It may be indefinite as well.
@@ -79,7 +83,7 @@ def zero(cause: str) -> Estimate:
 
 
 def estimate_of(low: float, high: float, rounding: Rounding, operator: Operator) -> Estimate:
-    """From bounds on the computed matrix's own λ_min."""
+    """Widen bounds on the computed matrix's λ_min into an estimate of the exact kernel's."""
     lower, upper = rounding.bounds(low)[0], rounding.bounds(high)[1]
     if low > rounding.floor:
         return Estimate(high, lower, upper, True, "")
@@ -87,7 +91,7 @@ def estimate_of(low: float, high: float, rounding: Rounding, operator: Operator)
 
 
 def _from_a_part(operator: Operator, in_factors: float, caller: str) -> tuple[Estimate, Rounding]:
-    """No principal submatrix has a smaller λ_min than the whole."""
+    """Bound λ_min from above by that of a principal submatrix, which cannot be smaller."""
     count = min(_PART, math.isqrt(operator.columns_that_fit(0.25) * operator.size))
     indices = operator.first_rows(count)  # On a grid they are neighbours, which bound it best.
     _, high, rounding = _bracket_of(
@@ -105,7 +109,8 @@ def _from_a_part(operator: Operator, in_factors: float, caller: str) -> tuple[Es
 def _bracket_of(
     matrix: Tensor, operator: Operator, in_factors: float, caller: str
 ) -> tuple[float, float, Rounding]:
-    """Bounds on the computed matrix's own λ_min. The upper is the better value."""
+    """Return lower and upper bounds on the computed matrix's λ_min, and its rounding. The upper
+    bound is the better estimate. The matrix is overwritten."""
     norm, trace = float(torch.linalg.matrix_norm(matrix)), float(matrix.diagonal().abs().sum())
     rounding = Rounding.of(len(matrix), norm, trace, torch.finfo(torch.float64).eps, in_factors)
     if not operator.is_kernel and operator.dtype == torch.float32:  # Its entries are rounded.
@@ -128,7 +133,8 @@ def _bracket_of(
 def _narrow(
     cholesky: Cholesky, rows: int, high: float, rounding: Rounding, device: torch.device
 ) -> tuple[float, float]:
-    """Inverse iteration lowers the upper bound. A factorisation just below it raises the lower."""
+    """Narrow the bounds on λ_min. Inverse iteration lowers the upper one, and a factorisation
+    that succeeds just below it raises the lower one."""
     generator, low = torch.Generator("cpu").manual_seed(0), 0.0
     start = torch.randn(
         rows, min(_BLOCK, rows), generator=generator, dtype=torch.float64, device="cpu"

@@ -1,4 +1,4 @@
-"""The top of the spectrum."""
+"""Finds the largest eigenvalues and their eigenvectors."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ _SPARE = 2  # Vectors in the first block beyond those asked for.
 
 
 class Eigenpairs(NamedTuple):
+    """Holds the largest eigenvalues, their eigenvectors, and how well each pair has converged."""
+
     values: Any  # Descending.
     vectors: Any  # (rows, k), orthonormal.
     residuals: Any  # ‖K v − λ v‖. Each value is within its residual of an eigenvalue.
@@ -32,7 +34,7 @@ def top_eigenpairs(
     max_products: int | None = None,
     seed: int = 0,
 ) -> Eigenpairs:
-    """The k largest eigenvalues of a `Kernel` or a symmetric matrix, and their eigenvectors.
+    """Find the k largest eigenvalues of a `Kernel` or a symmetric matrix, with eigenvectors.
 
     The matrix is formed only if that is quicker and it fits in the memory budget.
 

@@ -1,4 +1,4 @@
-"""What gradient descent makes of the network linearised about its parameters."""
+"""Predicts what gradient descent does to a network that is linearised in its parameters."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +23,8 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}  # By the factors' dtyp
 
 
 class Prediction(NamedTuple):
+    """Holds the predicted outputs at the training points and at the test points."""
+
     train: Any
     test: Any  # None without x_test.
 
@@ -38,7 +40,7 @@ def predict(
     ridge: float = 0.0,
     params: Params = None,
 ) -> Prediction:
-    """The linearised network's outputs after full-batch gradient descent on torch's `MSELoss`.
+    """Predict the linearised network's outputs after full-batch gradient descent on `MSELoss`.
 
     Args:
         model, params: As for `ntk`. Training starts from the model as it is, and leaves it so.
@@ -51,7 +53,7 @@ def predict(
 
     Returns:
         `.train` and `.test`, shaped like `y_train`, in the model's dtype. They are computed in
-        float64, and are arrays if `x_train` is one.
+        float64, and are arrays if `x_train` is one. A warning says if rounding spoils them.
 
     >>> line = torch.nn.Linear(1, 1)
     >>> x, y = torch.tensor([[0.0], [1.0]]), torch.tensor([1.0, 3.0])
@@ -145,7 +147,8 @@ def _trailing(targets: Tensor, train: Jacobian) -> tuple[int, ...]:
 
 
 def _after_steps(values: Tensor, counts: Tensor, rate: float) -> Tensor:
-    """(1 − (1 − rate λ)^steps) / λ, without cancellation at small λ."""
+    """Return each mode's weight after each count of steps, (1 − (1 − rate λ)^steps) / λ, without
+    cancellation at small λ."""
     counts, moves = counts.reshape(-1, 1), rate * values
     gentle = -torch.expm1(counts * torch.log1p(-moves.clamp(max=0.5)))
     shares = torch.where(moves < 0.5, gentle, 1 - (1 - moves) ** counts)
