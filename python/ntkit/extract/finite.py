@@ -54,18 +54,19 @@ def _quick_sizes(output: Tensor, parts: list[Part]) -> tuple[float, float]:
     tensors = {id(t): t for part in parts for t in part.tensors() if t.is_floating_point()}
     rows: dict[int, Any]
     if output.is_cpu:  # On one thread: torch's OpenMP would hang in a forked child.
-        library: Any = np
+        stack: Any = np.array
         rows = {key: np.einsum("ijk,ijk->i", *[t.numpy()] * 2) for key, t in tensors.items()}
         own = np.einsum("ij,ij->i", *[output.numpy()] * 2)
     else:
-        library, norm = torch, torch.linalg.vector_norm
+        stack, norm = torch.stack, torch.linalg.vector_norm
         rows = {key: norm(t, dim=(1, 2)).square() for key, t in tensors.items()}
         own = norm(output, dim=1).square()
-    ones = library.ones_like(own)
-    features = [rows[id(outer.features)] if (outer := p.factored()) else ones for p in parts]
     with np.errstate(all="ignore"):
-        entries = library.stack(features) * library.stack([rows[id(p.backprops)] for p in parts])
-        sizes = library.stack([library.stack([own, *rows.values()]).sum(), entries.max()])
+        entries = [
+            rows[id(p.backprops)] * (rows[id(outer.features)] if (outer := p.factored()) else 1)
+            for p in parts
+        ]
+        sizes = stack([stack([own, *rows.values()]).sum(), stack(entries).max()])
     squares, largest = sizes.tolist()  # The device is waited for once.
     return squares, largest
 
