@@ -127,6 +127,9 @@ def _tutorial(function):
 _WIDENING = {"samples": [4, 6], "input_dim": 3}
 CASES = {
     ntkit.ntk: _ntk,
+    ntkit.Inputs: lambda s: ntkit.ntk(
+        lambda x, gain: s.net(x) * gain, ntkit.Inputs(s.x, gain=s.y.cpu().numpy())
+    ),
     ntkit.MLP: lambda s: s.net(s.x).detach(),
     ntkit.grid: lambda s: ntkit.ntk(s.net, ntkit.grid(2, 2).to(s.device)),
     ntkit.memory_budget: lambda s: s.within(8000, lambda: s.kernel.dense()),

@@ -83,6 +83,10 @@ class Extractor:
         self._group: slice | None = None
         self._draws = False  # Whether the model has been seen to draw from torch's generators.
 
+    @property
+    def is_chain(self) -> bool:
+        return self._chain is not None
+
     def tensors(self) -> list[tuple[str, Tensor]]:
         """List the model's dense parameters and buffers, as far as they are known."""
         named = self.selection.parameters() + self.selection.buffers()

@@ -1,4 +1,4 @@
-"""How many eigenvalues lie where, by stochastic Lanczos quadrature."""
+"""Estimates a histogram of the eigenvalues, by stochastic Lanczos quadrature."""
 
 import math
 from collections.abc import Callable
@@ -18,6 +18,8 @@ Floats = NDArray[np.float64]
 
 
 class Density(NamedTuple):
+    """Holds a histogram of the eigenvalues, with error bars."""
+
     edges: Any  # (bins + 1,), log-spaced from the rounding floor, or λ_min, to λ_max.
     counts: Any  # They sum to the number of rows. The first takes in all that is below its edge.
     errors: Any  # A bound on the quadrature's error, plus two standard errors of the sampling.
@@ -25,17 +27,19 @@ class Density(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """What Lanczos steps from one unit vector know of its weights on the eigenvectors."""
+    """Holds the tridiagonal matrix of one Lanczos run. It approximates the spectral measure of the
+    starting vector, which is that vector's squared weight on each eigenvalue."""
 
     diagonal: Floats
     beside: Floats  # As long as the diagonal. The last is zero if nothing is left unknown.
 
     def nodes(self) -> tuple[Floats, Floats]:
+        """Return the nodes and weights of the Gauss quadrature rule."""
         return _nodes_and_weights(self.diagonal, self.beside[:-1])
 
     def share_below(self, threshold: float) -> tuple[float, float]:
-        """The least and the most that it can be: the Chebyshev–Markov–Stieltjes bounds, from the
-        Gauss–Radau rule that has a node at the threshold."""
+        """Return lower and upper bounds on the weight below `threshold`. They are the
+        Chebyshev–Markov–Stieltjes bounds, from the Gauss–Radau rule that has a node there."""
         nodes, vectors = _eigenpairs(self.diagonal, self.beside[:-1])
         if self.beside[-1] == 0 or threshold in nodes:
             share = float((vectors[0] ** 2)[nodes < threshold].sum())
@@ -49,7 +53,7 @@ class Measure(NamedTuple):
 def spectral_density(
     kernel: Symmetric, *, bins: int = 32, probes: int = 8, steps: int = 64, seed: int = 0
 ) -> Density:
-    """The number of eigenvalues in each of `bins` log-spaced bins, with error bars.
+    """Estimate the number of eigenvalues in each of `bins` log-spaced bins, with error bars.
 
     It costs `probes` × `steps` products; where all eigenvalues cost less, the counts are exact.
     Quadrature sees the top decades well and the bottom poorly, and the error bars say so: more
@@ -82,7 +86,7 @@ def spectral_density(
         # A Ritz value is too small by no more than its residual.
         highest = max(_highest(measure) for measure in measures)
         edges = _edges(min(lowest, 0.0), highest, bins, operator)
-        counts, errors, converged = _binned(measures, edges, size)
+        counts, errors, converged = _binned(measures, edges, size, _noise(operator) * highest)
     given = (
         operator.give(torch.from_numpy(array).to(operator.device))
         for array in (edges, counts, errors)
@@ -93,7 +97,8 @@ def spectral_density(
 def lanczos(
     operator: Operator, starts: Tensor, steps: int, callback: Callable[[int], object] | None = None
 ) -> list[Measure]:
-    """One run from each column, with full reorthogonalisation; as many at once as fit."""
+    """Run Lanczos from each column of `starts`, with full reorthogonalisation, as many at once as
+    fit in memory. `callback` gets the number of vectors in each product."""
     steps = min(steps, operator.size)
     room = operator.columns_that_fit(0.5)
     together = starts.shape[1] if room == operator.size else room // steps
@@ -111,7 +116,7 @@ def _runs(
     with ranks.together():
         basis = starts.new_empty(runs, steps, len(starts))
     diagonal, beside = (starts.new_zeros(runs, steps) for _ in range(2))
-    current, noise = starts / ranks.norms(starts), 8 * torch.finfo(operator.dtype).eps
+    current, noise = starts / ranks.norms(starts), _noise(operator)
     for step in range(steps):
         if callback is not None:
             callback(runs)
@@ -131,6 +136,11 @@ def _runs(
         length = 1 + int(np.append(next_to[:-1], 0).argmin())  # Up to the first zero.
         measures.append(Measure(own[:length], next_to[:length]))
     return measures
+
+
+def _noise(operator: Operator) -> float:
+    """Return the rounding error of a product, as a share of λ_max."""
+    return 8 * torch.finfo(operator.dtype).eps
 
 
 def _eigenpairs(diagonal: Floats, beside: Floats) -> tuple[Floats, Floats]:
@@ -154,11 +164,20 @@ def _edges(lowest: float, highest: float, bins: int, operator: Operator) -> Floa
             "spectral_density: log-spaced bins need a positive semidefinite, nonzero matrix."
         )
     margin = 1 + max(64 * eps, 1e-9)
-    return np.geomspace(max(lowest / margin, 8 * eps * highest), highest * margin, bins + 1)
+    return np.geomspace(
+        max(lowest / margin, _noise(operator) * highest), highest * margin, bins + 1
+    )
 
 
-def _binned(measures: list[Measure], edges: Floats, size: int) -> tuple[Floats, Floats, bool]:
-    inner = [[measure.share_below(edge) for edge in edges[1:-1]] for measure in measures]
+def _binned(
+    measures: list[Measure], edges: Floats, size: int, noise: float
+) -> tuple[Floats, Floats, bool]:
+    """Return counts, errors and convergence. An eigenvalue within `noise` of an edge may lie on
+    either side of it."""
+    inner = [
+        [(m.share_below(edge - noise)[0], m.share_below(edge + noise)[1]) for edge in edges[1:-1]]
+        for m in measures
+    ]
     bounds = size * np.array([[(0, 0), *shares, (1, 1)] for shares in inner])  # (probes, edges, 2)
     each = np.diff(np.maximum.accumulate(bounds.mean(2), axis=1), axis=1)
     unknown = (bounds[..., 1] - bounds[..., 0]).mean(0) / 2

@@ -146,8 +146,9 @@ def gradient_descent_mse(
         shares = -torch.expm1(-rates * modes.values)
         shares = torch.where(rates.isinf(), 1.0, shares)
         weights = torch.where(modes.values > 0, shares / modes.values, rates)
-        if rates.isinf().any():
-            weights = torch.where(rates.isinf(), modes.inverse(caller, "diag_reg"), weights)
+        weights = torch.where(rates.isinf(), 1 / modes.values, weights)
+        if fx_test_0 is not None or rates.isinf().any():
+            weights = modes.trusted(weights, caller, "diag_reg")
 
         results = []
         if fx_train_0 is not None:
