@@ -110,6 +110,11 @@ def test_several_inputs_in_chunks(name):
         assert_close(pickle.loads(pickle.dumps(kernel)).dense(), expected)
 
 
+def test_predict_takes_several_inputs():
+    model, x, y = DeepONet(), Inputs(points(6, 4), points(6, 2, seed=1)), points(6, seed=2)
+    assert_close(ntkit.predict(model, x, y, x).test, y, 1e-8)
+
+
 def test_arrays_and_other_dtypes():
     model, u, y = DeepONet(), points(5, 4), points(5, 2).float()
     expected = ntkit.ntk(model, Inputs(u, y.double()))

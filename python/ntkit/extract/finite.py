@@ -59,9 +59,8 @@ def _quick_sizes(output: Tensor, parts: list[Part]) -> tuple[float, float]:
             rows[id(p.backprops)] * (rows[id(outer.features)] if (outer := p.factored()) else 1)
             for p in parts
         ]
-        sizes = stack(
-            [stack([_squares_by_row(output), *rows.values()]).sum(), stack(entries).max()]
-        )
+        total = stack([_squares_by_row(output), *rows.values()]).sum()
+        sizes = stack([total, stack(entries).max()])
     squares, largest = sizes.tolist()  # The device is waited for once.
     return squares, largest
 
