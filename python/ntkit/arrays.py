@@ -1,7 +1,6 @@
 """Users' tensors, arrays and dtypes on their way in and out."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -44,9 +43,19 @@ Input: TypeAlias = Array | Inputs | Mapping[Any, Any]  # What may be given as x.
 
 def as_inputs(x: object) -> Inputs | None:
     """Return the arguments of a model's call, or None if x is meant as one array."""
-    if isinstance(x, Mapping):
-        return Inputs(x if type(x) in (dict, OrderedDict) else dict(x))
-    return x if isinstance(x, Inputs) else None
+    return Inputs(x) if isinstance(x, Mapping) else x if isinstance(x, Inputs) else None
+
+
+def arguments_of(inputs: Inputs) -> Any:
+    """Return (args, kwargs) as a pytree. A mapping of another class that holds arrays, such as a
+    tokeniser's result, becomes a dict."""
+
+    def opened(leaf: object) -> object:
+        values = leaf.values() if isinstance(leaf, Mapping) else ()
+        has_arrays = any(isinstance(value, torch.Tensor | np.ndarray) for value in values)
+        return dict(leaf) if has_arrays else leaf  # type: ignore[call-overload]
+
+    return trees.tree_map(opened, (inputs.args, inputs.kwargs))
 
 
 def dtype_name(dtype: object) -> str:
@@ -109,7 +118,7 @@ def holds_tensors(given: object) -> bool:
     """Return whether results for this input are to be tensors, and not NumPy arrays."""
     if isinstance(given, torch.Tensor) or (inputs := as_inputs(given)) is None:
         return isinstance(given, torch.Tensor)
-    return any(map(torch.is_tensor, trees.tree_leaves((inputs.args, inputs.kwargs))))
+    return any(map(torch.is_tensor, trees.tree_leaves(arguments_of(inputs))))
 
 
 def like(result: torch.Tensor, given: object) -> Array:

@@ -29,7 +29,17 @@ head, waves = nn.Linear(20000, 1), torch.randn(2, 20000)
 small, bins = nn.Linear(2, 1), torch.randn(20000)
 labels = nn.Sequential(nn.Linear(16, 8), nn.GELU(), nn.Linear(8, 1200)).double()
 x, traced = torch.randn(32, 16).double(), {"call": ntkit.ntk, "outputs": "trace"}
+def refused(model, x):
+    try:
+        ntkit.Kernel(model, x)
+    except MemoryError:
+        return
+    assert len(x) == 4
+
+many = ntkit.Kernel(ntkit.MLP([2, 256, 256, 1]), torch.rand(2000, 2))
 print(json.dumps({
+    "many columns": peak(many, torch.rand(2000, 300), 50e6, lambda k, v: len(v) > 4 and k @ v),
+    "a few large images": peak(conv, torch.rand(9, 1, 256, 256), 50e6, refused),
     "convolution": peak(conv, torch.rand(300, 1, 32, 32), 50e6),
     "constant features": peak(lambda x: head((x @ waves).sin()), torch.rand(600, 2), 50e6),
     "wide temporaries": peak(lambda x: (small(x) * bins).sin().sum(1), torch.rand(600, 2), 50e6),
@@ -42,9 +52,9 @@ print(json.dumps({
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 def test_peaks():
-    """The first three have a budget of 50 MB. The others' backprops would come to 370 MB."""
+    """The first five have a budget of 50 MB. The others' backprops would come to 370 MB."""
     peaks = json.loads(run(sys.executable, "-c", _SCRIPT)[0])
-    assert len(peaks) == 6
+    assert len(peaks) == 8
     assert {name: peak for name, peak in peaks.items() if peak > 1.25 * 50e6} == {}
 
 

@@ -34,6 +34,8 @@ def test_every_method(name):
     assert_close(traced @ v[:25], oracle.kernel(model, x, outputs="trace") @ v[:25])
     with ntkit.memory_budget(budget):
         actual = ntkit.ntk(model, x, other, outputs="diagonal")
+        own = ntkit.ntk(model, x, outputs="diagonal")
+    assert_close(own, oracle.kernel(model, x, outputs="diagonal"))
     assert_close(actual, oracle.kernel(model, x, other, outputs="diagonal"))
 
 

@@ -126,7 +126,15 @@ def test_arrays_and_other_dtypes():
 
 def test_any_mapping_arrives_as_a_dict():
     net, x = gelu(2, 4, 1), points(5, 2)
-    assert_close(ntkit.ntk(lambda given: net(given["x"]), UserDict(x=x)), oracle.kernel(net, x))
+    for given in (UserDict(x=x), Inputs(UserDict(x=x, names=np.array([*"abcde"])))):
+        assert_close(ntkit.ntk(lambda given: net(given["x"]), given), oracle.kernel(net, x))
+
+
+def test_an_additive_mask():
+    net, x, mask = gelu(2, 4, 3), points(5, 2), torch.zeros(5, 3, dtype=F64)
+    mask[::2, 0] = -torch.inf
+    kernel = ntkit.ntk(lambda x, mask: (net(x) + mask).softmax(1), Inputs(x, mask))
+    assert_close(kernel, oracle.of_output((net(x) + mask).softmax(1), net.parameters()))
 
 
 def test_an_optional_input_is_not_lost_to_the_closed_form():
@@ -161,7 +169,7 @@ def test_trainable_codes_among_the_inputs_are_said_to_be_data():
     [
         (Inputs(points(5, 4), y=points(6, 2)), r"x\[0\] has 5 and x\['y'\] has 6"),
         (Inputs(3.0), "holds no tensor"),
-        (Inputs(points(5, 4), points(5, 2) / 0), r"x\[1\] has infinity in row 0"),
+        (Inputs(points(5, 4), points(5, 2).abs() / 0), r"x\[1\] has infinity in row 0"),
         ((points(5, 4), points(5, 2)), r"not an array of numbers\. .* ntkit.Inputs\(\*x\)"),
         ([points(5, 4), points(5, 4)], r"ntkit.Inputs\(\*x\)"),
         (points(5, 4), r"other arguments .* ntkit.Inputs\("),
@@ -192,7 +200,9 @@ def test_a_single_sequence_beside_several_is_one_sample():
     assert_close(ntkit.ntk(attention, many, one), expected)
 
 
-@pytest.mark.parametrize("join", [list, tuple, lambda parts: (parts[0], {"rest": parts[1:]})])
+@pytest.mark.parametrize(
+    "join", [list, tuple, lambda parts: (parts[0], SimpleNamespace(rest=parts[1:]))]
+)
 def test_later_equations_are_not_dropped_in_silence(join):
     net, x = ntkit.MLP([2, 6, 3], "tanh", dtype=F64), points(5, 2)
     with pytest.warns(UserWarning, match="column_stack") as heard:

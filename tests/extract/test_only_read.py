@@ -279,3 +279,34 @@ def test_a_lazy_module_in_a_function_is_refused_and_left_lazy():
     with pytest.raises(ntkit.NTKError, match="'weight' is not initialised"):
         ntkit.ntk(lambda x: layer(x), points(3, 2))
     assert layer.has_uninitialized_params()
+
+
+class KnowsItsParts(nn.Module):
+    """Each variant would compute something else if it ran as a copy of itself."""
+
+    def __init__(self, variant):
+        super().__init__()
+        self.a, self.b, self.variant = nn.Linear(2, 4), nn.Linear(4, 1), variant
+        self.gains, self.w, self.act = {self.a: 3.0, self.a.weight: 2.0}, 1.0, lambda u: self.w * u
+        if variant == "hook":
+            self.a.register_forward_hook(lambda module, x, h: setattr(self, "h", h))
+
+    def forward(self, x):
+        h = self.a(x)
+        if self.variant == "closure":
+            self.w = 3.0
+            h = self.act(h)
+            self.w = 1.0
+        gain = self.gains.get(self.a if self.variant == "by layer" else self.a.weight, 1.0)
+        return self.b(torch.sin(gain * (self.h if self.variant == "hook" else h)))
+
+
+@pytest.mark.parametrize("variant", ["hook", "closure", "by layer", "by parameter"])
+def test_a_module_that_knows_its_parts_by_identity(variant):
+    net, x = KnowsItsParts(variant), points(5, 2).float()
+    with torch.no_grad():
+        net(x)
+    widened, own = ntkit.ntk(net, x, dtype=torch.float64), ntkit.ntk(net, x)
+    expected = oracle.kernel(net.double(), x.double())
+    assert_close(widened, expected)
+    assert_close(own, expected, 1e-5)

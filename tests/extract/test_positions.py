@@ -39,7 +39,40 @@ def caught(u, x):
         return u
 
 
+def weigh(gradient):
+    return torch.cat([gradient[:CUT], 10 * gradient[CUT:]])
+
+
+class Weighed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, u: u.clone())
+    backward = staticmethod(lambda ctx, gradient: weigh(gradient))
+
+
+def hooked(u, x):
+    u.register_hook(weigh)
+    return u
+
+
+def among_the_chosen(u, x):
+    u = u.clone()
+    u[(x[:, 0] != points(N, 2)[[0, -1], :1]).all(0).nonzero()[CUT:, 0]] *= 10
+    return u
+
+
+def numbered(u):
+    return torch.where(torch.arange(len(u))[:, None] < CUT, u, u.sin())
+
+
+ONE, TWO = torch.tensor(1.0), torch.tensor(2.0)
 BY_POSITION = {
+    "a hook": hooked,
+    "a custom backward": lambda u, x: Weighed.apply(u),
+    "among the chosen": among_the_chosen,
+    "in vmap": lambda u, x: torch.vmap(lambda a, i: a * (i < CUT))(u, torch.arange(len(u))),
+    "in jvp": lambda u, x: torch.func.jvp(numbered, (u,), (u,))[1],
+    "tril": lambda u, x: u + u.tril(-CUT),
+    "cumsum": lambda u, x: u * (torch.ones_like(u).cumsum(0) < CUT),
+    "a tensor from the length": lambda u, x: u * (TWO if len(x) > CUT else ONE),
     "interior, then boundary": lambda u, x: torch.cat([slope(u, x)[:CUT], u[CUT:]]),
     "from the end": lambda u, x: torch.cat([u[:-CUT], slope(u, x)[-CUT:]]),
     "only the gradient": lambda u, x: torch.cat([u[:CUT], u[CUT:].detach()]),

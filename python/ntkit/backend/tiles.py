@@ -40,7 +40,7 @@ def tiles_of(shape: Sequence[int], side: int, symmetric: bool) -> list[Tile]:
 
 
 def mirror_image(block: Tensor) -> Tensor:
-    return block.permute(2, 3, 0, 1)
+    return block.transpose(0, 2).transpose(1, 3)
 
 
 def mirroring(tiles: Sequence[Tile], out: Tensor) -> Iterator[tuple[Tile, Tensor]]:

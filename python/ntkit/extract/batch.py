@@ -10,7 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ntkit.arrays import FLOATS, Inputs, as_inputs, as_tensor, nonfinite_rows, require_finite
+from ntkit.arrays import (
+    FLOATS,
+    Inputs,
+    arguments_of,
+    as_inputs,
+    as_tensor,
+    nonfinite_rows,
+    require_finite,
+)
 from ntkit.errors import NTKValueError
 from ntkit.torch_internals import trees
 
@@ -26,11 +34,12 @@ class _Call(NamedTuple):
     @staticmethod
     def of(inputs: Inputs, name: str) -> tuple["_Call", list[Any]]:
         """Return the call, and the tensors and arrays that are taken out of it."""
-        found, structure = trees.tree_flatten_with_path((inputs.args, inputs.kwargs))
+        found, structure = trees.tree_flatten_with_path(arguments_of(inputs))
         call, values = _Call([], structure, [], []), []
         alone = len(inputs.args) == 1 and not inputs.kwargs
         for place, (path, leaf) in enumerate(found):
-            if has_rows := isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0:
+            is_text = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "US"
+            if has_rows := isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0 and not is_text:
                 values.append(leaf)
                 call.places.append(place)
                 call.labels.append(name + trees.keystr(path[2:] if alone else path[1:]))
@@ -111,9 +120,9 @@ class Batch:
     def take(self, samples: Tensor) -> "Batch":
         return self._chosen(lambda tensor, axis: tensor.index_select(axis, samples))
 
-    def repeated(self, count: int) -> "Batch":
-        """Return the first sample `count` times over, in no more memory."""
-        return self.slice(slice(1))._chosen(
+    def repeated(self, count: int, sample: int = 0) -> "Batch":
+        """Return one sample `count` times over, in no more memory."""
+        return self.slice(slice(sample, sample + 1))._chosen(
             lambda tensor, axis: tensor.expand(
                 *tensor.shape[:axis], count, *tensor.shape[axis + 1 :]
             )
@@ -128,11 +137,17 @@ class Batch:
         rows = [
             t.detach().movedim(a, 0).unsqueeze(-1).flatten(1) for t, a in pairs if a is not None
         ]
-        return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
+        return rows[0] if len(rows) == 1 else torch.cat(rows, 1).nan_to_num(neginf=0)
 
     def require_finite(self) -> None:
         for label, tensor in self.labelled:
-            require_finite(tensor[0] if self.axis else tensor, "ntk", label)
+            require_finite(self._checkable(tensor), "ntk", label)
+
+    def _checkable(self, tensor: Tensor) -> Tensor:
+        """Return a tensor's rows. One of several inputs may be an additive mask, which holds −∞."""
+        if len(self.tensors) > 1 and tensor.is_floating_point():
+            tensor = tensor.nan_to_num(math.nan, math.inf, 0)
+        return tensor[0] if self.axis else tensor
 
     def cast(self, dtype: torch.dtype, integers: bool = True) -> "Batch":
         """Return a contiguous copy of a finite batch, which the factors may keep. Integers and
@@ -145,7 +160,7 @@ class Batch:
         cast = self.mapped(converted)
         for (label, given), copy in zip(self.labelled, cast.tensors, strict=True):
             narrowed = (given.dtype, dtype) == (torch.float64, torch.float32)
-            if narrowed and (fault := nonfinite_rows(copy[0] if self.axis else copy)):
+            if narrowed and (fault := nonfinite_rows(self._checkable(copy))):
                 raise NTKValueError(
                     f"ntk: {label} is too large for float32, where it has {fault}. "
                     "Use dtype=torch.float64."

@@ -88,8 +88,9 @@ class _Chunks:
         ]
         if self._sandboxed is not None and (fault := self._position_fault(self._sandboxed)):
             raise NTKValueError(
-                f"ntk: {fault}. {why} Raise the budget, or tell the rows apart by an input of "
-                "their own, as in ntkit.Inputs(x, is_boundary)."
+                f"ntk: {fault}. {why} Raise the budget, or make the model treat all rows alike: "
+                "take out any minibatching of its own, and tell kinds of row apart by an input, as "
+                "in ntkit.Inputs(x, is_boundary)."
             )
         coverage = selection.coverage(parameters, explicit)
         return Chunked(self._seen[0], tuple(parameters.values()), coverage, self, size, cost)
@@ -116,8 +117,12 @@ class _Chunks:
         """Compute the witness of the whole batch in forward mode, which keeps no graph. Return None
         if even that does not fit, or if the model has no forward mode."""
         stand_ins, batch = runner.sandbox.stand_ins, self._batch
-        cast = iter(runner.first(batch.slice(self._ranges[0]))[1].tensors)
-        footprint = Footprint(limit=working_budget(batch.device) / 2)
+        run, few, _ = runner.first(batch.slice(self._ranges[0]))
+        if run.graph.has_user_code:  # Forward mode does not see that.
+            return None
+        cast = iter(few.tensors)
+        del run
+        footprint = Footprint(limit=0.8 * working_budget(batch.device))
         with suppress(TooLarge, ModelFailure, RuntimeError), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # From torch's own first use.
             with forward_ad.dual_level():

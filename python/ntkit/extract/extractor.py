@@ -18,13 +18,14 @@ from ntkit.extract.chain import backpropagate as chain
 from ntkit.extract.chain.recognise import recognise_chain
 from ntkit.extract.chunking import Evaluate, in_chunks, too_large
 from ntkit.extract.finite import require_finite_kernel
-from ntkit.extract.footprint import Footprint
+from ntkit.extract.footprint import Footprint, TooLarge
 from ntkit.extract.graph.capture import capture, capture_output
-from ntkit.extract.graph.forward import ModelFailure, Runner, wrong_precision
+from ntkit.extract.graph.forward import ModelFailure, NeedsCopy, Runner, wrong_precision
 from ntkit.extract.graph.walk import depends_on
 from ntkit.extract.meter import OverBudget
+from ntkit.extract.modules import Changes
 from ntkit.extract.randomness import Draws
-from ntkit.extract.sandbox import Sandbox, require_initialised, shielded
+from ntkit.extract.sandbox import BORROWERS, Sandbox, require_initialised, shielded
 from ntkit.extract.selection import Found, Params, Selection
 from ntkit.extract.stand_ins import NeedsConversion, StandIns, Values
 from ntkit.full_precision import ordinary_torch
@@ -38,6 +39,7 @@ _WHOLE_SHARE = 0.75  # Of the memory budget, which also has to hold temporaries.
 # Measuring a few samples is worth its time only if a usual model's factors would be large. Such a
 # model takes so many bytes for a sample, or so many times the sample's own.
 _USUAL_BYTES, _USUAL_GROWTH = 2**15, 2**8
+_UNUSUAL = 2**5  # An unusual model takes this many times more.
 _PRIMES = (5, 7, 11, 13, 17, 19)
 
 
@@ -70,7 +72,8 @@ class Extractor:
         if own and trace:
             assert isinstance(model, nn.Module)
             with ordinary_torch(next(iter(own.values())).device):
-                self._chain = shielded(partial(recognise_chain, model, set(map(id, own.values()))))
+                changes, ids = Changes(), set(map(id, own.values()))
+                self._chain = shielded(partial(recognise_chain, model, ids, changes), changes.undo)
 
         self.dtype = working_dtype(own.values()) if dtype is None else as_dtype(dtype, "ntk")
         self.factor_dtype = self.dtype
@@ -79,6 +82,8 @@ class Extractor:
         self.outputs = None if self._chain is None else self._chain[-1].fan_out
         self._convert = any(p.dtype.to_real() != self.factor_dtype for p in own.values())
         self._values: Values = {}
+        modules = model.modules() if isinstance(model, nn.Module) and not self._chain else ()
+        self._as_copy = any(isinstance(module, BORROWERS) for module in modules)
         self.in_groups = False  # Whether the caller handles `ManyOutputs`, by `of_outputs`.
         self._group: slice | None = None
         self._draws = False  # Whether the model has been seen to draw from torch's generators.
@@ -169,20 +174,25 @@ class Extractor:
 
     def _measured_per_sample(self, batch: Batch, evaluate: Evaluate) -> int:
         """Return the most bytes that a sample takes in an evaluation of a few, or 0 if unknown."""
-        if self._chain is not None or len(batch) < 2 * _PRIMES[0]:
+        if self._chain is not None or not len(batch):
             return 0
         usual = max(_USUAL_BYTES * len(batch), _USUAL_GROWTH * sum(t.nbytes for t in batch.tensors))
-        if usual <= 2**30 and chosen_budget() == math.inf:
+        if usual * _UNUSUAL <= min(chosen_budget(), _UNUSUAL * 2**30):
             return 0
-        sizes = [tensor.numel() for _, tensor in self.tensors()]
+        budget, sizes = working_budget(batch.device), [t.numel() for _, t in self.tensors()]
         few = min(_PRIMES, key=lambda prime: sum(size for size in sizes if size % prime == 0))
-        footprint = Footprint(few)
+        limit = math.inf
+        if len(batch) <= few or _UNUSUAL * few * usual / len(batch) > max(budget, 2**26):
+            if chosen_budget() == math.inf and usual < budget:
+                return 0
+            few, limit = min(len(batch), 2), budget  # Even a few samples may be too many.
+        footprint = Footprint(few, limit, ignored=sizes if few <= 2 else ())
 
         def measure() -> None:
             with footprint:
                 evaluate(batch.slice(slice(few)), math.inf, True)
 
-        with suppress(NTKError):  # It may need the whole batch. A real fault comes again.
+        with suppress(NTKError, TooLarge):  # It may need the whole batch. A real fault comes again.
             shielded(measure)
         return footprint.peak // few
 
@@ -209,6 +219,8 @@ class Extractor:
             return self._in_sandbox(work, batch, self.factor_dtype, self._convert)
         except NeedsConversion:
             self._convert = True
+        except NeedsCopy:
+            self._as_copy = True
         except ModelFailure as failure:
             if self._convert and self.factor_dtype and self._runs_unconverted(batch):
                 cause = "it fixes the dtype of some tensor"
@@ -219,7 +231,7 @@ class Extractor:
     def _runs_unconverted(self, batch: Batch) -> bool:
         try:
             self._in_sandbox(lambda runner: runner.first(batch), batch, None, False)
-        except (ModelFailure, NeedsConversion, NTKError):
+        except (ModelFailure, NeedsConversion, NeedsCopy, NTKError):
             return False
         return True
 
@@ -227,8 +239,11 @@ class Extractor:
         self, work: Callable[[Runner], T], batch: Batch, dtype: torch.dtype | None, convert: bool
     ) -> T:
         stand_ins = StandIns(self.selection, dtype, convert, self._values)
-        sandbox = Sandbox(self.model, self.selection, stand_ins, Draws(batch.device, self._draws))
+        draws = Draws(batch.device, self._draws)
+        sandbox = Sandbox(self.model, self.selection, stand_ins, draws, self._as_copy)
         runner = Runner(sandbox, self.selection, dtype, self._group)
+        is_module = isinstance(self.model, nn.Module)
+        runner.needs_stand_ins = is_module and not self._as_copy and (convert or bool(self._values))
         result = sandbox.run(partial(work, runner), batch.device)
         self._draws = sandbox.draws.were_seen
         return result

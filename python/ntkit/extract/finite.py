@@ -50,28 +50,23 @@ def _layers_and_parts(jacobian: Held) -> list[tuple[str, Part]]:
 
 def _quick_sizes(output: Tensor, parts: list[Part]) -> tuple[float, float]:
     """Return the sum of the squares of all factors, which is NaN if any of them is, and the most
-    that one part adds to one sample's diagonal entries."""
+    that one part adds to the first sample's diagonal entries."""
     tensors = {id(t): t for part in parts for t in part.tensors() if t.is_floating_point()}
-    stack: Any = np.array if output.is_cpu else torch.stack
-    with np.errstate(all="ignore"):
-        rows = {key: _squares_by_row(tensor) for key, tensor in tensors.items()}
-        entries = [
-            rows[id(p.backprops)] * (rows[id(outer.features)] if (outer := p.factored()) else 1)
-            for p in parts
-        ]
-        total = stack([_squares_by_row(output), *rows.values()]).sum()
-        sizes = stack([total, stack(entries).max()])
-    squares, largest = sizes.tolist()  # The device is waited for once.
-    return squares, largest
-
-
-def _squares_by_row(tensor: Tensor) -> Any:
-    if not tensor.is_cpu:
-        return torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim))).square()
-    # NumPy stays on one thread, where torch's OpenMP would hang in a forked child.
-    values = tensor.numpy()
-    rows = values.reshape(len(values), 1, -1) if values.strides[0] else values[0].reshape(1, 1, -1)
-    return (rows @ rows.swapaxes(1, 2)).repeat(len(values) // len(rows))
+    tensors[id(output)] = output
+    # One row of a tensor that repeats it is enough, since the bound is for each row.
+    wanted = [t if t.stride(0) else t[:1] for t in tensors.values()]
+    if output.is_cpu:  # NumPy stays on one thread. Torch's OpenMP would hang in a forked child.
+        with np.errstate(all="ignore"):
+            rows = [t.numpy().reshape(t.shape[0], 1, -1) for t in wanted]
+            squares = [(row @ row.swapaxes(1, 2)).ravel() for row in rows]
+            total, firsts = float(np.concatenate(squares).sum()), [s.item(0) for s in squares]
+    else:
+        norms = [torch.linalg.vector_norm(t, dim=tuple(range(1, t.ndim))) for t in wanted]
+        joined = torch.stack([torch.cat(norms).norm(), *(norm[0] for norm in norms)])
+        total, *firsts = joined.square().tolist()  # The device is waited for once.
+    first = dict(zip(tensors, firsts, strict=True))
+    features = (first[id(outer.features)] if (outer := p.factored()) else 1 for p in parts)
+    return total, max(first[id(p.backprops)] * f for p, f in zip(parts, features, strict=True))
 
 
 def _warn_of_underflow(parts: list[Part], factor_dtype: torch.dtype, dtype: torch.dtype) -> None:

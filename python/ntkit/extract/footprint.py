@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -20,28 +20,38 @@ class TooLarge(BaseException):
 class Footprint(DispatchMode):
     """Keeps the `peak` of the bytes that are allocated under it and still in use.
 
-    Only tensors whose size is a multiple of `samples` count. For a batch of a prime length, those
-    are the ones that grow with it. An operation that would pass `limit` is not run.
+    Only tensors whose size is a multiple of `samples`, and not `ignored`, count. For a batch of a
+    prime length, those are the ones that grow with it. An operation that would pass `limit` is
+    not run.
     """
 
-    def __init__(self, samples: int = 1, limit: float = math.inf) -> None:
+    def __init__(
+        self, samples: int = 1, limit: float = math.inf, ignored: Collection[int] = ()
+    ) -> None:
         super().__init__()
+        self._ignored = set(ignored)
         self._samples, self._limit, self._live, self.peak = samples, limit, 0, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._limit < math.inf and self._live + _foreseen(func, args, kwargs) > self._limit:
-            raise TooLarge
+        if self._limit < math.inf:
+            foreseen = sum(t.nbytes for t in _foreseen(func, args, kwargs) if self._counts(t))
+            if self._live + foreseen > self._limit:
+                self._add(foreseen)
+                raise TooLarge
         if not (given := list(_dense((args, kwargs)))) and _takes_a_number(func, args):
             args = (torch.from_numpy(np.array(args[0])), *args[1:])
         result = func(*args, **kwargs)
         old = [tensor.untyped_storage() for tensor in given]
         for tensor in _dense(result):
             storage = tensor.untyped_storage()
-            if tensor.numel() % self._samples == 0 and not any(storage is one for one in old):
+            if self._counts(tensor) and not any(storage is one for one in old):
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
         return result
+
+    def _counts(self, tensor: Tensor) -> bool:
+        return tensor.numel() % self._samples == 0 and tensor.numel() not in self._ignored
 
     def _add(self, size: int) -> None:
         self._live += size
@@ -58,11 +68,11 @@ def _dense(values: object) -> Iterator[Tensor]:
     return (tensor for tensor in plain if tensor.layout == torch.strided and not tensor.is_nested)
 
 
-def _foreseen(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
-    """Return the bytes in an operation's results, or 0 if only their values can tell."""
+def _foreseen(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return an operation's new results on the meta device, or none if it needs the values."""
     with suppress(Exception):
-        if not func.is_view:
+        if not (func.is_view or func.overloadpacket.__name__.endswith("_")):
             options = kwargs | ({"device": "meta"} if "device" in kwargs else {})
             args, options = trees.tree_map_only(Tensor, lambda t: t.to("meta"), (args, options))
-            return sum(tensor.nbytes for tensor in _dense(func(*args, **options)))
-    return 0
+            return list(_dense(func(*args, **options)))
+    return []

@@ -1,42 +1,48 @@
 """Keeps a model's code from changing the user's modules.
 
-A module that ntkit is given runs as a structural copy. One that is reached in another way, from a
-function's closure say, has to run itself, and what its call changed is undone afterwards.
+A module runs as itself, since hooks, closures and dicts may know it by identity, and what its call
+changed is undone afterwards. Only where stand-ins must be put in the module's own tables, as for
+TorchScript, does it run as a structural copy.
 """
 
 import copy
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ntkit.torch_internals import EVERY_MODULES, forward_hooks, shallow_copy, tables_of
+from ntkit.torch_internals import EVERY_MODULES, forward_hooks, is_compiled, shallow_copy, tables_of
 
 _ABSENT = object()
+_STATELESS = {
+    "ntkit.networks.mlp",
+    *(
+        f"torch.nn.modules.{kind}"
+        for kind in ("linear", "activation", "container", "normalization")
+    ),
+}
 
 
 class Copier:
-    """Copies modules, with their lists and dicts, and puts any stand-ins in place of tensors."""
+    """Copies modules, with their lists and dicts, and puts stand-ins in place of tensors."""
 
-    def __init__(self, stand_in: Callable[[Tensor], Tensor] | None) -> None:
+    def __init__(self, stand_in: Callable[[Tensor], Tensor]) -> None:
         self._stand_in = stand_in
         self._made: dict[int, Any] = {}
         self.originals: dict[int, nn.Module] = {}  # By the id of each module's copy.
-        self.left = False  # Whether some module could not be copied.
+        self.left = False  # Whether something in the copy may still refer to the original.
 
     def __call__(self, value: Any) -> Any:
         if id(value) in self._made:
             return self._made[id(value)]
-        if isinstance(value, nn.Module):
-            if _may_be_copied(value) and (
-                self._stand_in or not isinstance(value, torch.jit.ScriptModule)
-            ):
-                return self._module(value)
-            self.left = True
-        if isinstance(value, nn.Parameter) and self._stand_in:
+        self.left |= _may_hold_originals(value)
+        if isinstance(value, nn.Module) and not self.left:
+            return self._module(value)
+        if isinstance(value, nn.Parameter):
             return self._stand_in(value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
             return types.MethodType(value.__func__, self(value.__self__))
@@ -45,7 +51,7 @@ class Copier:
         if isinstance(value, list | dict):
             twin = self._made[id(value)] = copy.copy(value)
             for key, item in list(twin.items() if isinstance(twin, dict) else enumerate(twin)):
-                if isinstance(item, _WORTH_A_LOOK) and (own := self(item)) is not item:
+                if (own := self(item)) is not item:
                     twin[key] = own
             return twin
         return value
@@ -56,26 +62,36 @@ class Copier:
         pairs = zip(module.modules(), twin.modules(), strict=True) if scripted else [(module, twin)]
         for original, own in pairs:
             self.originals[id(own)] = original
-            if self._stand_in:
-                lend(original, own, self._stand_in)
+            lend(original, own, self._stand_in)
         if not scripted:
             attributes, children = vars(twin), tables_of(twin)[2]
             children.update({name: self(child) for name, child in children.items()})
             for key in attributes.keys() - EVERY_MODULES:
-                if isinstance(attributes[key], _WORTH_A_LOOK):
-                    attributes[key] = self(attributes[key])
+                attributes[key] = self(attributes[key])
         return twin
 
 
-_WORTH_A_LOOK = (nn.Module, nn.Parameter, types.MethodType, tuple, list, dict)
+def are_stateless(modules: Iterable[nn.Module]) -> bool:
+    """Return whether the modules' own code is all known, and sets no attribute. They then need no
+    watching, which saves a twentieth of a small call."""
+    return all(
+        type(module).__module__ in _STATELESS
+        and not forward_hooks(module)
+        and not is_compiled(module)
+        and "forward" not in vars(module)
+        for module in modules
+    )
 
 
-def _may_be_copied(module: nn.Module) -> bool:
-    """A user's hook may know its module by identity, and a finaliser must run only once."""
-    for hook in forward_hooks(module):
-        if not type(hook).__module__.startswith("torch."):
-            return False
-    return not hasattr(type(module), "__del__")
+def _may_hold_originals(value: object) -> bool:
+    """A user's hook or closure may know a module by identity, and a finaliser must run once."""
+    if isinstance(value, nn.Module):
+        foreign = (not type(hook).__module__.startswith("torch.") for hook in forward_hooks(value))
+        return any(foreign) or hasattr(type(value), "__del__")
+    if isinstance(value, dict | set | frozenset):
+        return any(isinstance(key, nn.Module | Tensor) for key in value)
+    is_closure = isinstance(value, types.FunctionType) and bool(value.__closure__)
+    return is_closure or isinstance(value, partial)
 
 
 def lend(source: nn.Module, to: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> None:
@@ -102,11 +118,11 @@ class Changes:
     def begin(self, modules: list[nn.Module]) -> None:
         """Start to watch the call of the first module. The others are those inside it."""
         root, tables = modules[0], []
-        for module in modules:
+        for module in () if are_stateless(modules) else modules:
             own = vars(module)
             extras = (own[key] for key in own.keys() - EVERY_MODULES)
             tables += [own, *tables_of(module), *(v for v in extras if isinstance(v, list | dict))]
-            self._covered.setdefault(id(module), id(root))
+        self._covered = dict.fromkeys(map(id, modules), id(root)) | self._covered
         self._open[id(root)] = [(table, _items(table)) for table in tables]
 
     def end(self, root: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Notices a model's random draws, and takes them back without touching other threads' draws."""
 
+import ctypes
 import random
 import threading
 from typing import Any
@@ -13,8 +14,11 @@ from ntkit.torch_internals import DispatchMode, named_arguments
 
 def python_random_state() -> object:
     """Return a value that changes whenever Python's or NumPy's global generator is drawn from."""
-    numpy_state: Any = np.random.get_state(legacy=False)["state"]
-    return random.getstate(), [np.asarray(part).tobytes() for part in numpy_state.values()]
+    bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bits) is not np.random.MT19937:
+        return random.getstate(), repr(bits.state)
+    # NumPy takes 50 µs to copy out these 624 words and their position.
+    return random.getstate(), ctypes.string_at(bits.ctypes.state_address, 4 * 625)
 
 
 class Draws(DispatchMode):

@@ -25,6 +25,10 @@ from ntkit.index_guard import indices_in_range
 
 T = TypeVar("T")
 
+# These need stand-ins in their own tables. No mode sees inside TorchScript, and DataParallel has to
+# stay on one device.
+BORROWERS = (torch.jit.ScriptModule, nn.DataParallel)
+
 
 def shielded(work: Callable[[], T], *undoers: Callable[[], object]) -> T:
     """Call `work`, and then put this thread's modes back and call `undoers`, even after Ctrl-C.
@@ -57,11 +61,19 @@ class Sandbox:
     _open: "set[Sandbox]" = set()  # noqa: RUF012
 
     def __init__(
-        self, model: Callable[..., Any], selection: Selection, stand_ins: StandIns, draws: Draws
+        self,
+        model: Callable[..., Any],
+        selection: Selection,
+        stand_ins: StandIns,
+        draws: Draws,
+        as_copy: bool,
     ) -> None:
+        """If `as_copy`, a module runs as a copy of itself, where that cannot change its results."""
+        self._as_copy = as_copy
         self.model, self.stand_ins, self.draws, self._selection = model, stand_ins, draws, selection
         self._thread, self._changes = threading.get_ident(), Changes()
-        self._copier, self._twin = Copier(stand_ins.of), None
+        self._copier = Copier(stand_ins.of)
+        self._twin: Callable[..., Any] | None = None  # What is called.
         self._calling = False
         self._recomputing: nn.Module | None = None
         self._met: set[tuple[int, ...]] = set()  # Ids of each module called, and its parameters.
@@ -103,7 +115,10 @@ class Sandbox:
         """Call the model on stand-ins. State that it keeps lasts until `rewind`. A function `mode`
         sees the model's own calls, before any tensor is replaced."""
         (args, kwargs), device = batch.arguments(), batch.device
-        self._twin = self._copier(self.model) if self._twin is None else self._twin
+        if self._twin is None:
+            self._twin = self._copier(self.model) if self._as_copy else self.model
+            if self._copier.left:
+                self._copier, self._twin = Copier(self.stand_ins.of), self.model
         self.stand_ins.leave_alone((args, kwargs))
         self.stand_ins.steps, self.stand_ins.hooked = 0, False
         watching = self.draws if self.draws.are_unexplained() else nullcontext()
@@ -155,8 +170,7 @@ class Sandbox:
             require_initialised(dict(root.named_parameters()))
         self._changes.begin(modules)
         for module in modules:
-            # No mode sees inside TorchScript, and DataParallel has to stay on one device.
-            if isinstance(module, torch.jit.ScriptModule | nn.DataParallel):
+            if isinstance(module, BORROWERS):
                 lend(module, module, self.stand_ins.of)
 
     def _leave(self, module: nn.Module, args: Any, result: Any) -> None:

@@ -16,10 +16,12 @@ from ntkit.jacobian.pairing import pair_terms, partners_of
 from ntkit.jacobian.protocol import Held, Jacobian
 from ntkit.jacobian.terms import Terms, select_block
 from ntkit.kernel.destination import destination
+from ntkit.memory import chosen_budget
 from ntkit.progress import Progress, ProgressOption, reporting, share_of
 
 REDUCTIONS = ("matrix", "trace", "diagonal", "full")
 _DIAGONAL_BLOCK = 2**20  # Numbers in a temporary.
+_MOST_PRODUCT_BYTES = 2**30
 
 
 def dense_shape(reduction: str, left: tuple[int, int], right: tuple[int, int]) -> tuple[int, ...]:
@@ -186,7 +188,18 @@ class Gram:
                 out[rows] += (f + offset) * g
 
     def matmul(self, columns: Tensor) -> Tensor:
-        """Return K V for V of shape (columns, k), in V's dtype, without forming an entry of K."""
+        """Return K V for V of shape (columns, k), in V's dtype, without forming an entry of K. Each
+        column passes through a few vectors as long as the parameters, so they go in groups."""
+        if columns.shape[1] < 2:
+            return self._times(columns)
+        each = 3 * sum(self.right.sizes.values()) * (self.right.outputs // self.rows_per_sample)
+        room = min(chosen_budget() / 4, _MOST_PRODUCT_BYTES) // (each * columns.element_size() + 1)
+        width = max(int(min(self.right.ranks.gather(room))), 1)
+        if width >= columns.shape[1]:
+            return self._times(columns)
+        return torch.cat([self._times(group) for group in columns.split(width, 1)], 1)
+
+    def _times(self, columns: Tensor) -> Tensor:
         traced = self.reduction == "trace"
         pulled = self.right.vjp(columns, self.backend, traced)
         tangents = {ours: pulled[name] for ours, name in self.partners.items() if name in pulled}

@@ -87,7 +87,10 @@ class Recipe:
 
         error = None
         # The model may need its whole numbers, or the bounds that it keeps in buffers, as they are.
-        for batch in (self.batch.mapped(within_range), self.batch):
+        moved = self.batch.mapped(within_range)
+        own = iter(self.batch.tensors)
+        fractions = moved.mapped(lambda x: x.where((given := next(own)).double() % 1 != 0, given))
+        for batch in (moved, fractions, self.batch):
             with _if_the_model_allows():
                 error = _NUDGED_SAFETY * distance(batch, dtype, lambda trainable: True)
                 break

@@ -8,7 +8,6 @@ from torch import Tensor
 from ntkit.arrays import FLOATS, Array, as_tensor, like, require_finite
 from ntkit.errors import NTKValueError
 from ntkit.full_precision import ordinary_torch
-from ntkit.kernel.gram import Gram
 from ntkit.kernel.operator import Kernel, state_of
 from ntkit.kernel.singular import why_singular
 from ntkit.kernel.state import State
@@ -19,7 +18,6 @@ from ntkit.solvers.protocol import Operator
 Symmetric: TypeAlias = Kernel | Array
 
 _READ_COST = 16  # Reading a number from memory takes about as long as this many operations.
-_MOST_PRODUCT_BYTES = 2**30
 _BAND = 256  # The most rows of a matrix that are copied at a time.
 
 
@@ -87,7 +85,7 @@ class _KernelOperator(Operator):
         self.rows = slice(start, start + self.together * jacobian.samples)
 
     def times(self, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return product(self._gram, vectors.to(dtype or self.dtype)).to(vectors.dtype)
+        return self._gram.matmul(vectors.to(dtype or self.dtype)).to(vectors.dtype)
 
     def dense(self) -> Tensor:
         return self._gram.at(torch.float64).dense()
@@ -135,16 +133,6 @@ class _KernelOperator(Operator):
 
     def give(self, result: Tensor) -> Any:
         return self._state.give(result)
-
-
-def product(gram: Gram, columns: Tensor) -> Tensor:
-    """Return K V within the memory budget. Each column passes through a few vectors as long as the
-    parameters, so the columns are taken in groups."""
-    jacobian = gram.right
-    each = 3 * sum(jacobian.sizes.values()) * (jacobian.outputs // gram.rows_per_sample)
-    room = min(chosen_budget() / 4, _MOST_PRODUCT_BYTES) // (each * columns.element_size() + 1)
-    width = max(int(min(jacobian.ranks.gather(room))), 1)
-    return torch.cat([gram.matmul(group) for group in columns.split(width, 1)], 1)
 
 
 def _band(size: int) -> int:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ntkit.kernel.gram import Gram
 from ntkit.solvers.modes import Modes
-from ntkit.solvers.operators import product
 
 _GAP = 1000  # A kernel of low rank has no eigenvalue within this factor above the floor.
 _MOST_REFINEMENTS = 8
@@ -79,13 +78,13 @@ class Linearised:
     def _push(self, coefficients: Tensor, dtype: torch.dtype) -> Tensor:
         """Multiply by the kernel of all points against the training points, through the factors."""
         grams = [self.train] if self.test is None else [self.train, self.test]
-        return torch.cat([product(gram, coefficients.to(dtype)) for gram in grams]).double()
+        return torch.cat([gram.matmul(coefficients.to(dtype)) for gram in grams]).double()
 
     def _direct(self, weights: Tensor, residual: Tensor) -> Tensor:
         fitted = self._scale(weights * (self.modes.values - self.ridge), residual)
         if self.test is None:
             return fitted
-        return torch.cat([fitted, product(self.test, self._scale(weights, residual))])
+        return torch.cat([fitted, self.test.matmul(self._scale(weights, residual))])
 
     def _checked(
         self, weights: Tensor, residual: Tensor, limit: bool, dtype: torch.dtype
@@ -121,7 +120,7 @@ class Linearised:
         part = self._scale(hidden[None], residual)
         for _ in range(3):  # The eigenvectors hold a little of the other modes.
             inverse = torch.where(hidden, 0, 1 / values)[None]
-            part -= self._scale(inverse, product(self.train, part))
+            part -= self._scale(inverse, self.train.matmul(part))
 
         # Each parameter is judged by the length of its own column of J, which random probes give.
         generator = torch.Generator("cpu").manual_seed(0)

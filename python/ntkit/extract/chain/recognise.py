@@ -18,30 +18,28 @@ from torch.overrides import TorchFunctionMode
 
 from ntkit.arrays import on_host
 from ntkit.backend.portable import Layer
-from ntkit.extract.modules import Copier
+from ntkit.extract.modules import Changes, are_stateless
 from ntkit.extract.randomness import python_random_state
 from ntkit.extract.sandbox import Sandbox
 from ntkit.networks.activations import ACTIVATIONS
+from ntkit.networks.mlp import MLP
 from ntkit.torch_internals import base_of, forward_hooks, gradient_hooks, is_compiled
 
 # The last chain that proved repeatable: in a training loop, this saves proving it again.
 _LAST_SIGNATURE: list[tuple[object, ...]] = []
 
 
-def recognise_chain(model: nn.Module, own: Collection[int]) -> list[Layer] | None:
+def recognise_chain(model: nn.Module, own: Collection[int], changes: Changes) -> list[Layer] | None:
     """Return the layers, if the model is a chain in which each of the parameters with ids in `own`
-    is used at most once."""
+    is used at most once. The caller must undo the `changes` that tracing makes to it."""
     # A hook expects real tensors, and a compiler would try to compile the placeholder.
     foreign = not all(map(Sandbox.is_own_hook, forward_hooks()))
-    copier = Copier(None)  # The trace lets nothing write to a tensor.
-    twin = copier(model)
-    if (
-        foreign
-        or copier.left
-        or any(forward_hooks(m) or is_compiled(m) for m in copier.originals.values())
-    ):
+    modules = list(model.modules())
+    if foreign or not ((stateless := are_stateless(modules)) or all(map(_is_eager, modules))):
         return None
-    layers = _trace(twin)
+    if not stateless:
+        changes.begin(modules)  # The trace lets nothing write to a tensor.
+    layers = _layers_of(model) if stateless and type(model) is MLP else _trace(model)
     if not layers or layers[-1].activation is not None or layers[-1].s is not None:
         return None
     used = [t for layer in layers for t in (layer.weight, layer.bias) if t is not None]
@@ -50,14 +48,31 @@ def recognise_chain(model: nn.Module, own: Collection[int]) -> list[Layer] | Non
         return None
     if any(gradient_hooks(t) or not t.is_floating_point() for t in used):
         return None
-    signature = _signature(model, layers)
-    if signature != _LAST_SIGNATURE:
+    if not stateless and (signature := _signature(model, layers)) != _LAST_SIGNATURE:
         # A counter or a private generator would show as a difference between two traces.
         drawn = python_random_state()
-        if signature != _signature(model, _trace(twin) or []) or drawn != python_random_state():
+        if signature != _signature(model, _trace(model) or []) or drawn != python_random_state():
             return None
         _LAST_SIGNATURE[:] = signature
     return layers
+
+
+def _is_eager(module: nn.Module) -> bool:
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return not (scripted or forward_hooks(module) or is_compiled(module))
+
+
+def _layers_of(model: MLP) -> list[Layer] | None:
+    """Give what `_trace` would, in a tenth of the time, which a call at N = 256 notices."""
+    layers: _Layers = ()
+    try:
+        for linear in model.layers:
+            _expect(type(linear) is nn.Linear and model.activation in ACTIVATIONS)
+            layers = _activation(model.activation)(_scale(layers, model.s)) if layers else ()
+            layers = _linear(layers, linear.weight, linear.bias)  # type: ignore[arg-type]
+    except Exception:  # Someone has rebuilt it.
+        return None
+    return _with_numbers(layers)
 
 
 def _signature(model: nn.Module, layers: list[Layer]) -> list[tuple[object, ...]]:

@@ -40,6 +40,10 @@ class ModelFailure(Exception):
         self.error, self.steps = error, steps
 
 
+class NeedsCopy(Exception):
+    """A module has handed its own parameter to a custom Function, where no mode can replace it."""
+
+
 class Runner:
     """Calls the model in a sandbox. `dtype` is the precision, if one is asked for. `outputs` can
     keep a range of the model's outputs, and leave out the rest."""
@@ -58,6 +62,7 @@ class Runner:
             outputs,
         )
         self.rewinds = False  # Whether each call starts from the model's first state.
+        self.needs_stand_ins = False  # Whether to raise `NeedsCopy`.
         self._requires_grad = False  # Whether the input does, as a PDE residual may need.
 
     def first(self, batch: Batch) -> tuple[Run, Batch, torch.dtype]:
@@ -108,6 +113,9 @@ class Runner:
         settled, rows = self._as_rows(batch, output)
         run = self.read(output, rows)
         run.graph.has_user_code |= self.sandbox.stand_ins.hooked
+        original = self.sandbox.stand_ins.original
+        if self.needs_stand_ins and any(original(t) is t for t in run.graph.reached.values()):
+            raise NeedsCopy
         if any(depends_on(other, run.selected) for other in others):
             self._selection.warn_once(
                 "ntk: the model returned several tensors that depend on its parameters, and only "
@@ -147,7 +155,9 @@ class Runner:
             raise ModelFailure(_described(error, batch), self.sandbox.stand_ins.steps) from error
         others, path = [], "model(x)"
         if isinstance(output, tuple | list) and output:
-            others = [leaf for leaf in trees.tree_leaves([*output[1:]]) if isinstance(leaf, Tensor)]
+            later = trees.tree_leaves([*output[1:]])
+            fields = trees.tree_leaves([getattr(one, "__dict__", None) for one in later])
+            others = [one for one in (*later, *fields) if isinstance(one, Tensor)]
             output, path = output[0], "model(x)[0]"
         if isinstance(output, Mapping) and output:
             key = max(output, key=lambda k: getattr(output[k], "grad_fn", None) is not None)

@@ -71,6 +71,11 @@ class Probe:
                 f"ntk: the forward pass is random{where}: two calls on the same input differ, so "
                 f"there is no one kernel. {remedy or 'Fix the noise, or turn it off.'}"
             )
+        if self._batch.axis:
+            where += (
+                f" ({self._batch.describe()} counts as {len(self._batch):,} samples, as in SIREN, "
+                "and not as one)"
+            )
         raise NTKValueError(
             f"ntk: samples interact{where}, so the kernel would depend on the batch. "
             f"{remedy or 'Replace statistics of the batch by constants.'} Or pass "
