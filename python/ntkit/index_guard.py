@@ -4,7 +4,8 @@ On the CPU such an index raises an exception. On CUDA it trips an assertion insi
 which every call in the process fails. ntkit runs a model on inputs that its user never gave it
 (a few rows, repeated rows, perturbed weights), so it has to survive that. Each index is clamped
 before it is used, and the exception is raised when the model returns, which costs one wait for the
-device however many lookups there are.
+device however many lookups there are. The same goes for the other values that torch checks by an
+assertion: a bag's offsets, the mask of `masked_scatter`, and the probabilities of a cross-entropy.
 """
 
 import math
@@ -30,6 +31,7 @@ def _classes(given: dict[str, Any]) -> tuple[str, int, bool]:
     return "target", given["self"].shape[min(given["self"].ndim - 1, 1)], False
 
 
+_BAGS = ("_embedding_bag", "_embedding_bag_forward_only")
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys(
         (
@@ -40,11 +42,10 @@ _RULES: dict[str, _Rule] = {
     ),
     "index_fill": _along_axis(wraps=True),
     **dict.fromkeys(("take", "put"), lambda given: ("index", given["self"].numel(), True)),
-    **dict.fromkeys(
-        ("embedding", "_embedding_bag", "_embedding_bag_forward_only"),
-        lambda given: ("indices", len(given["weight"]), False),
-    ),
-    "embedding_renorm": lambda given: ("indices", len(given["self"]), True),
+    **dict.fromkeys(("embedding", *_BAGS), lambda given: ("indices", len(given["weight"]), False)),
+    # The CPU counts from the end here, but CUDA may write before the table. The lookup that follows
+    # refuses a negative index on both.
+    "embedding_renorm": lambda given: ("indices", len(given["self"]), False),
     "embedding_dense_backward": lambda given: ("indices", given["num_weights"], False),
     **dict.fromkeys(
         ("max_unpool2d", "max_unpool3d"),
@@ -60,11 +61,13 @@ _RULES: dict[str, _Rule] = {
 }
 # These take one index for each axis, as in `table[rows, :, columns]`.
 _BY_AXIS = ("index", "_unsafe_index", "index_put", "_index_put_impl", "_unsafe_index_put")
+_GUARDED = {*_RULES, *_BY_AXIS, "masked_scatter", "binary_cross_entropy"}
 
 
 @contextmanager
 def indices_in_range(device: torch.device) -> Iterator[None]:
-    """Raise IndexError, as the CPU does, if the code inside uses an index that is out of range."""
+    """Raise IndexError, as the CPU does, if the code inside uses an index that is out of range, and
+    RuntimeError for the other values that are."""
     if device.type == "cpu":
         yield
         return
@@ -84,18 +87,24 @@ class _Guard(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._faults: list[Tensor] = []  # For each index, on the device: whether it was clamped.
-        self._lengths: list[int] = []
+        self._errors: list[Exception] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__name__.partition(".")[0].removesuffix("_")
-        if (name in _RULES or name in _BY_AXIS) and func.namespace == "aten":
+        if name in _GUARDED and func.namespace == "aten":
             given = named_arguments(func, args)
             if name in _BY_AXIS:
                 given["indices"] = self._each_axis(given["self"].shape, given["indices"])
+            elif name == "masked_scatter":
+                given["mask"] = self._within_source(given["self"], given["mask"], given["source"])
+            elif name == "binary_cross_entropy":
+                given |= {key: self._probabilities(given[key]) for key in ("self", "target")}
             else:
                 key, length, wraps = _RULES[name](given)
                 given[key] = self._clamped(given[key], length, wraps, given.get("ignore_index"))
+            if name in _BAGS:
+                given["offsets"] = self._in_order(given["offsets"], given["indices"].numel())
             args = given.values()
         return func(*args, **kwargs)
 
@@ -103,7 +112,14 @@ class _Guard(DispatchMode):
         if self._faults:
             faults = torch.stack([f.to(self._faults[0].device) for f in self._faults]).tolist()
             if any(faults):
-                raise _out_of_range(self._lengths[faults.index(True)])
+                raise self._errors.pop(faults.index(True))
+
+    def _note(self, fault: Tensor, error: Exception) -> None:
+        if not fault.is_cpu:
+            self._faults.append(fault)
+            self._errors.append(error)
+        elif fault:
+            raise error
 
     def _each_axis(self, shape: torch.Size, indices: list[Tensor | None]) -> list[Tensor | None]:
         axis, clamped = 0, []
@@ -125,13 +141,26 @@ class _Guard(DispatchMode):
         safe = index.clamp(-length if wraps else 0, min(length - 1, torch.iinfo(index.dtype).max))
         if ignored is not None:
             safe = torch.where(index == ignored, index, safe)
-        fault = (safe != index).any()
-        if not index.is_cpu:
-            self._faults.append(fault)
-            self._lengths.append(length)
-        elif fault:
-            raise _out_of_range(length)
+        self._note((safe != index).any(), _out_of_range(length))
         return safe
+
+    def _in_order(self, offsets: Tensor, indices: int) -> Tensor:
+        safe = offsets.clamp(0, indices).cummax(0).values
+        text = f"the bags' offsets are out of order, or out of range for {indices:,} indices"
+        self._note((safe != offsets).any(), RuntimeError(text))
+        return safe
+
+    def _within_source(self, target: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+        fault = mask.expand(torch.broadcast_shapes(mask.shape, target.shape)).sum() > source.numel()
+        text = f"masked_scatter's mask asks for more than the source's {source.numel():,} numbers"
+        self._note(fault, RuntimeError(text))
+        return mask.masked_fill(fault, 0)
+
+    def _probabilities(self, values: Tensor) -> Tensor:
+        outside = ~((values >= 0) & (values <= 1))  # So is NaN.
+        text = "binary_cross_entropy takes inputs and targets between 0 and 1"
+        self._note(outside.any(), RuntimeError(text))
+        return values.masked_fill(outside, 0)
 
 
 def _out_of_range(length: int) -> IndexError:

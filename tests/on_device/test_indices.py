@@ -70,6 +70,84 @@ def test_one_hot_and_a_backward_pass_inside_the_model(device):
             look()
 
 
+def _bags(t, offsets):
+    return functional.embedding_bag(t.new_ones(3).long(), t, offsets)
+
+
+def _entropy(inputs, targets):
+    return functional.binary_cross_entropy(inputs, targets, reduction="none")
+
+
+# CUDA checks these by an assertion. Each takes the table and some values: first good, then bad.
+ASSERTED = {
+    "offsets": (_bags, [0, 1, 3], [[0, 1, 4], [0, 2, 1], [0, -1, 2]]),
+    "masked_scatter": (
+        lambda t, mask: t.masked_scatter(mask, t[:2]),
+        [True, True, False, False, False],
+        [[True, True, True, False, False]],
+    ),
+    "inputs": (lambda t, p: _entropy(p, t[0, :2].abs().float()), [0.0, 1.0], [[0.5, -0.1]]),
+    "targets": (
+        lambda t, p: _entropy(t[0, :2].abs().float(), p),
+        [0.0, 1.0],
+        [[0.5, 1.001], [0.5, torch.nan]],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ASSERTED)
+def test_other_values_that_cuda_asserts_on_never_reach_it(name, device):
+    (use, good, bad), table, survived = ASSERTED[name], points(4, 5), []
+    with indices_in_range(device):
+        actual = use(table.to(device), torch.tensor(good, device=device))
+    assert_close(actual.cpu(), use(table, torch.tensor(good)), 1e-6)
+    for values in bad:
+        with pytest.raises(RuntimeError), indices_in_range(device):
+            survived.append(use(table.to(device), torch.tensor(values, device=device)).cpu())
+    assert len(survived) == len(bad)
+
+
+def test_a_negative_index_never_reaches_the_renormalisation(device):
+    table = torch.ones(5, 2, device=device)
+    with pytest.raises(IndexError), indices_in_range(device):
+        functional.embedding(torch.tensor([-1], device=device), table, max_norm=0.1)
+    assert table[1:].eq(1).all()
+
+
+def _never_fails(function):
+    """What raises inside the model on the second device is an assertion on a GPU."""
+
+    def watched(*arguments):
+        try:
+            return function(*arguments)
+        except RuntimeError as error:
+            if "between 0 and 1" in str(error) or "offsets" in str(error):
+                pytest.fail(f"the device was given a bad value: {error}")
+            raise
+
+    return watched
+
+
+def test_the_error_is_measured_on_a_loss_with_labels_of_zero_and_one(device):
+    net, x, labels = nn.Linear(8, 1).double(), points(6, 8), (torch.arange(6) % 2).double()
+
+    def loss(x, y):
+        return _entropy(net(x)[:, 0].sigmoid(), y)
+
+    expected = ntkit.min_eigenvalue(ntkit.Kernel(loss, ntkit.Inputs(x, labels)))
+    net.to(device)
+    inputs = ntkit.Inputs(x.to(device), labels.to(device))
+    estimate = ntkit.min_eigenvalue(ntkit.Kernel(_never_fails(loss), inputs))
+    assert estimate.resolved and estimate.lower <= expected.value <= estimate.upper
+
+
+def test_the_first_try_on_a_few_rows_with_fixed_offsets(device):
+    bag, offsets = nn.EmbeddingBag(9, 1).to(device), torch.arange(600, device=device)
+    with ntkit.memory_budget(1e8):
+        kernel = ntkit.Kernel(_never_fails(lambda x: bag(x, offsets)), offsets % 9)
+    assert kernel.diagonal().eq(1).all()
+
+
 def _feature_grid(m, x):
     at = (x - m.low) / (1 - m.low) * 8
     cell = at.floor().long().clamp(max=7)
