@@ -90,7 +90,11 @@ class _Guard(DispatchMode):
         self._errors: list[Exception] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # A function mode does not see what native code calls, and must not see it repeated here.
+        with torch.DisableTorchFunction():
+            return self._guarded(func, args, kwargs or {})
+
+    def _guarded(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.__name__.partition(".")[0].removesuffix("_")
         if name in _GUARDED and func.namespace == "aten":
             given = named_arguments(func, args)

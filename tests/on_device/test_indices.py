@@ -148,6 +148,29 @@ def test_the_first_try_on_a_few_rows_with_fixed_offsets(device):
     assert kernel.diagonal().eq(1).all()
 
 
+def test_a_function_mode_sees_the_same_calls_as_on_the_cpu(device):
+    class Listener(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            heard[-1].append(func)
+            return func(*args, **(kwargs or {}))
+
+    heard = []
+    for x in (points(3), points(3).to(device)):
+        heard.append([])
+        with indices_in_range(x.device), Listener():
+            torch.func.vmap(lambda _, same: same, (0, None))(x, x)  # It expands, from native code.
+    assert heard[0] == heard[1]
+
+
+def test_a_residual_by_torch_func_goes_in_chunks(device):
+    net, x = nn.Sequential(nn.Linear(2, 24), nn.Tanh(), nn.Linear(24, 1)).double(), points(150, 2)
+    residual = torch.func.vmap(torch.func.jacrev(net))
+    expected = ntkit.Kernel(lambda x: residual(x), x).diagonal()
+    net.to(device)
+    with ntkit.memory_budget(3e5):
+        assert_close(ntkit.Kernel(lambda x: residual(x), x.to(device)).diagonal().cpu(), expected)
+
+
 def _feature_grid(m, x):
     at = (x - m.low) / (1 - m.low) * 8
     cell = at.floor().long().clamp(max=7)
