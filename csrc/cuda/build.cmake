@@ -25,6 +25,10 @@ if(NOT architectures MATCHES "^[0-9]+(;[0-9]+)*$" OR architectures MATCHES "^([0
                       "'${NTKIT_CUDA_ARCHITECTURES}'.")
 endif()
 
+# The PTX is never that of an optional one. No kernel needs it to be, and a card between two of them,
+# such as 11.0, could use neither's machine code nor the later one's PTX.
+list(GET architectures -1 portable)
+
 # As CMake itself reads them: CUDACXX may carry options.
 separate_arguments(options UNIX_COMMAND "$ENV{CUDAFLAGS}")
 if(CMAKE_CUDA_COMPILER)
@@ -77,9 +81,8 @@ endif()
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "" FORCE)
 endif()
-list(GET architectures -1 newest)
 list(TRANSFORM architectures APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
-list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest}-virtual)
+list(APPEND CMAKE_CUDA_ARCHITECTURES ${portable}-virtual)
 set(CMAKE_CUDA_STANDARD 17)
 # With the runtime inside it, the module loads with no driver, and beside any torch.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

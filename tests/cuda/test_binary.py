@@ -78,15 +78,17 @@ def test_work_on_a_cpu_never_loads_it(native):
     assert run(sys.executable, "-c", f"{call}; {loaded}") == ["False"]
 
 
-def test_every_architecture_has_every_kernel_and_the_newest_has_ptx(native):
+def test_every_architecture_has_every_kernel_and_later_cards_have_ptx(native):
+    portable = architectures(native)[-1]
     if "NTKIT_CUDA_ARCHITECTURES" not in os.environ:
         assert architectures(native) in ([75, 80, 89, 90], [75, 80, 89, 90, 100, 120])
         assert (120 in architectures(native)) == (native.RUNTIME_VERSION >= 12080)
+        portable = 90  # A card of 11.0 can use neither sm_100's machine code nor sm_120's PTX.
     kernels = Counter(arch for arch, name in functions("-res-usage") if "_kernel" in name)
     # Each policy packs, slices and has two fused kernels. Three more combine, three survey, two are
     # cosine passes, and one uploads the table.
     assert kernels == dict.fromkeys(architectures(native), 4 * len(KERNELS) + 9)
-    assert re.findall(r"sm_(\d+)\.ptx", dump("-lptx")) == [str(architectures(native)[-1])]
+    assert re.findall(r"sm_(\d+)\.ptx", dump("-lptx")) == [str(portable)]
 
 
 def test_no_kernel_spills(native):
