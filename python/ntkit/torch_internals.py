@@ -280,7 +280,13 @@ def remove_global_hooks(hooks: Collection[Callable[..., Any]]) -> None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def has_backward_hooks(modules: Collection[nn.Module]) -> bool:
+    """Return whether a hook, of its own or a global one, watches any module's backward pass."""
+    everywhere = all_modules._global_backward_hooks or all_modules._global_backward_pre_hooks
+    return bool(everywhere) or any(m._backward_hooks or m._backward_pre_hooks for m in modules)
 
 
 def apply_to_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> nn.Module:

@@ -20,8 +20,8 @@ from torch import nn
 from ntkit.bench.meters import with_peak
 
 def peak(model, x, budget, call=ntkit.Kernel, **options):
-    call(model, x[:4], **options)
     with ntkit.memory_budget(budget):
+        call(model, x[:4], **options)  # This loads the libraries' code.
         return with_peak(lambda: call(model, x, **options), x.device)[1]
 
 conv = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 1, 3), nn.AdaptiveAvgPool2d(1))
@@ -34,7 +34,7 @@ def refused(model, x):
         ntkit.Kernel(model, x)
     except MemoryError:
         return
-    assert len(x) == 4
+    raise AssertionError("it was not refused")
 
 many = ntkit.Kernel(ntkit.MLP([2, 256, 256, 1]), torch.rand(2000, 2))
 print(json.dumps({

@@ -9,6 +9,7 @@ import torch
 import ntkit
 from ntkit.memory import return_freed_memory
 from oracle import assert_close, points
+from tools import ROOT, run
 
 BUDGET = 30e6
 NET = ntkit.MLP([2, 48, 48, 1], "sin", dtype=torch.float64)
@@ -45,12 +46,19 @@ CALLS = {
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
-@pytest.mark.parametrize("name", CALLS)
-def test_the_peak_stays_within_the_budget(name, set_threads):
-    set_threads(1)
+def test_the_peaks_stay_within_the_budget():
+    """They are measured in a new process, as the heap that other tests leave behind adds noise."""
+    script = f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"
+    peaks = dict(zip(CALLS, run(sys.executable, "-c", script, cwd=ROOT / "tests"), strict=True))
+    assert {name: peak for name, peak in peaks.items() if int(peak) >= 1.25 * BUDGET} == {}
+
+
+def print_peaks():
+    torch.set_num_threads(1)
     with ntkit.memory_budget(BUDGET):
-        CALLS[name]()  # Libraries take buffers of their own on first use.
-        assert grown_by(CALLS[name]) < 1.25 * BUDGET
+        for call in CALLS.values():
+            call()  # Libraries take buffers of their own on first use.
+            print(grown_by(call))
 
 
 def test_what_cannot_fit_is_refused_before_the_model_runs():
@@ -69,3 +77,7 @@ def test_a_tight_budget_changes_no_result():
         found = *predict(40, 90, **options), solve(60, 9).solution
     for actual, wanted in zip(found, expected, strict=True):
         assert_close(actual, wanted, 1e-10)
+
+
+if __name__ == "__main__":
+    print_peaks()

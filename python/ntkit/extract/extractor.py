@@ -181,11 +181,13 @@ class Extractor:
             return 0
         budget, sizes = working_budget(batch.device), [t.numel() for _, t in self.tensors()]
         few = min(_PRIMES, key=lambda prime: sum(size for size in sizes if size % prime == 0))
-        limit = math.inf
-        if len(batch) <= few or _UNUSUAL * few * usual / len(batch) > max(budget, 2**26):
+        limit, each = math.inf, usual / len(batch)
+        if len(batch) <= few or _UNUSUAL * few * each > max(budget, 2**26):
             if chosen_budget() == math.inf and usual < budget:
                 return 0
-            few, limit = min(len(batch), 2), budget  # Even a few samples may be too many.
+            few = min(len(batch), 2)
+            if 4 * few * each > budget > 2**22:  # Even these may be too many. A limit is slow.
+                limit = budget * (_WHOLE_SHARE if few == len(batch) else 0.5)
         footprint = Footprint(few, limit, ignored=sizes if few <= 2 else ())
 
         def measure() -> None:

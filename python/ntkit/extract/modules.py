@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ntkit.extract.closures import modules_in
 from ntkit.torch_internals import EVERY_MODULES, forward_hooks, is_compiled, shallow_copy, tables_of
 
 _ABSENT = object()
@@ -90,8 +91,7 @@ def _may_hold_originals(value: object) -> bool:
         return any(foreign) or hasattr(type(value), "__del__")
     if isinstance(value, dict | set | frozenset):
         return any(isinstance(key, nn.Module | Tensor) for key in value)
-    is_closure = isinstance(value, types.FunctionType) and bool(value.__closure__)
-    return is_closure or isinstance(value, partial)
+    return isinstance(value, types.FunctionType | partial) and bool(modules_in(value))
 
 
 def lend(source: nn.Module, to: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> None:

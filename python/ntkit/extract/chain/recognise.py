@@ -23,7 +23,13 @@ from ntkit.extract.randomness import python_random_state
 from ntkit.extract.sandbox import Sandbox
 from ntkit.networks.activations import ACTIVATIONS
 from ntkit.networks.mlp import MLP
-from ntkit.torch_internals import base_of, forward_hooks, gradient_hooks, is_compiled
+from ntkit.torch_internals import (
+    base_of,
+    forward_hooks,
+    gradient_hooks,
+    has_backward_hooks,
+    is_compiled,
+)
 
 # The last chain that proved repeatable: in a training loop, this saves proving it again.
 _LAST_SIGNATURE: list[tuple[object, ...]] = []
@@ -36,6 +42,8 @@ def recognise_chain(model: nn.Module, own: Collection[int], changes: Changes) ->
     foreign = not all(map(Sandbox.is_own_hook, forward_hooks()))
     modules = list(model.modules())
     if foreign or not ((stateless := are_stateless(modules)) or all(map(_is_eager, modules))):
+        return None
+    if has_backward_hooks(modules):
         return None
     if not stateless:
         changes.begin(modules)  # The trace lets nothing write to a tensor.
