@@ -17,7 +17,7 @@ FLOATS = (torch.float32, torch.float64)
 
 
 class Inputs:
-    """The arguments of a model that takes several. Given as x, it makes ntkit call
+    """Holds the arguments of a model that takes several. Given as x, it makes ntkit call
     `model(*args, **kwargs)`.
 
     Each tensor or array in it, even inside a list or a dict, has one row for each sample. Anything
@@ -149,7 +149,7 @@ def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def equal_pairs(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
-    """For each pair, whether the two have the same shape, dtype, device and values."""
+    """Return for each pair whether the two have the same shape, dtype, device and values."""
     answers, pending = [], {}
     for i, (one, other) in enumerate(pairs):
         alike = (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)

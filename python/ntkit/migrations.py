@@ -46,7 +46,7 @@ class _Shell:
 
 
 class _EarlierModules:
-    """Both the finder and the loader of those modules."""
+    """Finds and loads those modules."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         known = name in _MOVED or name in _GONE

@@ -215,7 +215,7 @@ def named_arguments(operation: Any, args: tuple[Any, ...]) -> dict[str, Any]:
 
 
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
-    """The base of ntkit's dispatch modes, which see each operation below autograd."""
+    """This is the base of ntkit's dispatch modes, which see each operation below autograd."""
 
     supports_higher_order_operators = True
 

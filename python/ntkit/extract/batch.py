@@ -1,4 +1,4 @@
-"""A model's input, with the axis that counts its samples."""
+"""Holds a model's input, with the axis that counts its samples."""
 
 import dataclasses
 import math
@@ -24,7 +24,7 @@ from ntkit.torch_internals import trees
 
 
 class _Call(NamedTuple):
-    """A call's arguments as a flat list, in which the batch's tensors go at `places`."""
+    """Holds a call's arguments as a flat list, in which the batch's tensors go at `places`."""
 
     leaves: list[Any]
     structure: Any

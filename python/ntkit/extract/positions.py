@@ -58,7 +58,7 @@ class _Departure(BaseException):
 
 
 class _Step(NamedTuple):
-    """One call of a torch function."""
+    """Describes one call of a torch function."""
 
     func: Any
     tensors: list[Tensor]  # Its tensor arguments, and their shapes.

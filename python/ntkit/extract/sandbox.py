@@ -54,7 +54,7 @@ def shielded(work: Callable[[], T], *undoers: Callable[[], object]) -> T:
 
 
 class Sandbox:
-    """One evaluation of a model, which may call it several times."""
+    """Hosts one evaluation of a model, which may call it several times."""
 
     # One thread evaluates at a time, since torch's switches and generators belong to the process.
     _lock = threading.RLock()

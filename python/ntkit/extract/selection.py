@@ -26,7 +26,7 @@ def _layer_of(name: str) -> str:
 
 
 class Found(NamedTuple):
-    """What a route has found for one of the user's parameters."""
+    """Holds what a route has found for one of the user's parameters."""
 
     tensor: Tensor
     parts: tuple[Part, ...]
@@ -34,7 +34,7 @@ class Found(NamedTuple):
 
 
 class _Offer(NamedTuple):
-    """A module's tensors by name. They are adopted together, once the model uses any of them."""
+    """Holds a module's tensors by name. They are adopted together, once the model uses any."""
 
     parameters: dict[str, Tensor]
     buffers: dict[str, Tensor]

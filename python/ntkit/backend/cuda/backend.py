@@ -64,7 +64,7 @@ class CudaBackend(Backend):
         return z, self._gpu.cosine_pass(z, layer.bias, layer.frequency, layer.activation == "cos")
 
     def _method(self, terms: Sequence[Term], out: Tensor) -> Method | None:
-        """The fastest that is accurate enough for these terms and has passed its self-check."""
+        """Return the fastest policy that suits these terms and has passed its self-check."""
         candidates = [name for name in self._gpu.policies if dtype_of(name) == out.dtype]
         if self._forced in candidates:
             candidates = [self._forced]

@@ -21,7 +21,7 @@ class Unusable(Exception):
 
 
 class Method(NamedTuple):
-    """How to compute a product."""
+    """Says how to compute a product."""
 
     policy: str
     # If there are any, the device surveys the terms. One that does not suit the split takes the

@@ -109,7 +109,7 @@ def _by_rows(
 
 
 class _Rows:
-    """One parameter's rows of J. They stay sparse for as long as they are, as a grid's are."""
+    """Collects one parameter's rows of J, and keeps them sparse for as long as they are."""
 
     def __init__(self, output: Tensor, size: int, meter: Meter) -> None:
         self._shape, self._size, self._meter = output.shape, size, meter

@@ -18,7 +18,7 @@ from ntkit.torch_internals import trees
 
 
 class Run(NamedTuple):
-    """One call of the model."""
+    """Holds the result of one call of the model."""
 
     output: Tensor  # (samples, outputs), attached to the graph.
     graph: Graph

@@ -24,7 +24,7 @@ _RANDOM_REPEATS = 64
 
 
 class Probe:
-    """A second batch in which most rows have changed, and what the first gave for the rest.
+    """Runs a second batch in which most rows have changed, and compares the rest.
 
     The batch keeps its shape, so the rounding stays the same and a function may close over data
     with a row per sample. Changed rows are copies of a kept one, so they stay in the model's
@@ -141,7 +141,7 @@ def _scattered_half(rows: int, device: torch.device) -> Tensor:
 
 
 def _same(ones: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-    """Whether the tensors agree in pairs, to the last bits. NaN is reported later."""
+    """Return whether the tensors agree in pairs, to the last bits. NaN is reported later."""
     verdicts = []
     for one, other in zip(ones, others, strict=False):
         if one.shape != other.shape:
