@@ -1,4 +1,4 @@
-"""`ntkit study`: its flags. One that is not typed is left to the study's own default."""
+"""Defines the flags of `ntkit study`. One that is not typed is left to the study's own default."""
 
 import argparse
 from pathlib import Path

@@ -71,7 +71,7 @@ def _data(
     sizes: tuple[int, int] | None,
     drawn_side: int,
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The study's leading arguments, and what the report says of the user's files."""
+    """Read the input. Return the study's positional arguments, and the report's file entries."""
     source = {key: str(value) for key in ("model", "weights") if (value := getattr(options, key))}
     if "data" in arguments:
         if options.input:

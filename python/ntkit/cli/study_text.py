@@ -1,4 +1,4 @@
-"""What `ntkit study` prints."""
+"""Formats a study's summary as the table that `ntkit study` prints."""
 
 import math
 from collections.abc import Iterator, Sequence

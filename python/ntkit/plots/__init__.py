@@ -1,1 +1,1 @@
-"""Figures of the studies' results."""
+"""Draws the figures of the command's results."""

@@ -1,4 +1,4 @@
-"""The figure of `ntkit spectrum`."""
+"""Draws the figure of `ntkit spectrum`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +43,7 @@ def _noun(signal: Signal) -> str:
 
 
 def _resolved(spectrum: Spectrum) -> NDArray[np.float64]:
-    """The eigenvalues above the floor, descending. The rest are noise, and are not drawn."""
+    """Return the eigenvalues above the rounding floor, descending. The rest are noise."""
     return spectrum.eigenvalues[spectrum.eigenvalues > spectrum.floor][::-1]
 
 
@@ -118,7 +118,7 @@ def _draw_modes(
 
 
 def _draw_values(axes: Axes, signal: Signal, values: NDArray[np.float64], **colours: Any) -> None:
-    """Scattered points are shown by their first two coordinates."""
+    """Draw one value for each point: as a picture, a curve, or dots on the first two axes."""
     if signal.shape and len(signal.shape) == 2:
         axes.imshow(values.reshape(signal.shape), interpolation="nearest", **colours)
     elif signal.x.shape[1] == 1:

@@ -1,4 +1,4 @@
-"""The figures of `ntkit study`, one function for each. `caption` names the user's file."""
+"""Draws the figures of `ntkit study`, with a function for each. `caption` names the user's file."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _THIN: dict[str, Any] = {"band": False, "marker": "", "linewidth": 1.1}
 
 
 def _families(study: Study) -> Iterator[tuple[str, str, str, list[Row]]]:
-    """Each one's name, label, colour and runs."""
+    """Yield the name, legend label, colour and runs of each network that the study compares."""
     frequencies = study.settings["s"]
     for index, (name, rows) in enumerate(grouped(study.runs, "activation").items()):
         s = frequencies[name] if isinstance(frequencies, dict) else None

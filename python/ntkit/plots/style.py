@@ -1,4 +1,4 @@
-"""What the figures share."""
+"""Holds the colours, layout and curves that the figures share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +36,7 @@ def tidy(axes: Axes) -> None:
 
 
 def panels(rows: int, columns: int, title: str) -> tuple[Figure, Any]:
-    """With the axes as a (rows, columns) array."""
+    """Make a titled figure, and return it with its axes as a (rows, columns) array."""
     size = max(4.2 * columns, 6.0), 0.4 + 3.7 * rows
     figure = Figure(figsize=size, dpi=200, layout="constrained")
     figure.suptitle(title, fontsize=10, wrap=False, **VERBATIM)
@@ -47,8 +47,10 @@ def panels(rows: int, columns: int, title: str) -> tuple[Figure, Any]:
 
 
 def curve(axes: Axes, rows: Sequence[Row], x: str, y: str, band: bool = True, **style: Any) -> None:
-    """The median over seeds, in a band from the least to the most. It has a gap where every value
-    is missing, or zero, which a logarithmic axis cannot show."""
+    """Plot column y against column x: the median over seeds, in a band from the least to the most.
+
+    There is a gap where every value is missing, or zero, which a logarithmic axis cannot show.
+    """
     places, spans = [], []
     for place, own in sorted(grouped(rows, x).items()):
         values = [row[y] for row in own if row[y] is not None and 0 < row[y] < np.inf]
@@ -61,7 +63,7 @@ def curve(axes: Axes, rows: Sequence[Row], x: str, y: str, band: bool = True, **
 
 
 def finish(axes: Axes, legend: bool = True, **labels: str) -> None:
-    """Makes both axes logarithmic, unless `labels` says otherwise."""
+    """Label a panel and add its legend. Both axes are logarithmic unless `labels` sets a scale."""
     if not any(np.isfinite(np.asarray(line.get_ydata(), float)).any() for line in axes.lines):
         axes.text(
             0.5, 0.5, "Nothing above zero was resolved.", ha="center", transform=axes.transAxes

@@ -1,15 +1,15 @@
-"""Experiments on the kernel. Each returns a `Study`, and writes nothing.
+"""These are experiments on the kernel. Each returns a `Study`, and writes nothing.
 
 They work in float64, and all take these arguments:
 
-- `activations`: built-in ones, compared in one sweep. `s` applies to each, but beside others ReLU
+- `activations` names the built-in ones to compare. `s` applies to each, but beside others ReLU
   keeps s = 1. `init` and `bias` are as for `ntkit.MLP`.
-- `model`: in their place, a function that returns a module. It is given those of `input_dim`,
-  `width` and `s` that it has arguments for, under a seeded random state. Or a module.
-- `seeds`: how many times to repeat each run, with seeds counted up from `seed`.
-- `device`: by default a GPU, if there is one.
-- `progress`: as for `ntkit.ntk`.
-- `cache`: a mapping, such as a `shelve`, that keeps finished runs, so that a sweep can resume.
+- `model` replaces the built-in networks. It is a module, or a function that returns one. A function
+  is given those of `input_dim`, `width` and `s` that it has arguments for, under a seeded state.
+- `seeds` is how many times to repeat each run, with seeds counted up from `seed`.
+- `device` is by default a GPU, if there is one.
+- `progress` is as for `ntkit.ntk`.
+- `cache` is a mapping, such as a `shelve`, that keeps finished runs, so that a sweep can resume.
 
 >>> study = scaling(samples=[8, 16, 32], input_dim=20, widths=[20], seeds=2)
 >>> len(study.runs), sorted(study.summary["exponents"])

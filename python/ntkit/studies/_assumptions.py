@@ -1,4 +1,4 @@
-"""The quantities that the theory bounds or assumes, layer by layer."""
+"""Measures, layer by layer, the quantities that the theory bounds or assumes."""
 
 import math
 from collections.abc import Sequence
@@ -44,8 +44,11 @@ def assumptions(
     progress: ProgressOption = None,
     cache: Cache = None,
 ) -> Study:
-    """For each layer k against width: σ_min(F_k), the squared row norms of G_{k+1}, and the largest
-    norm of ∂F_k/∂x over the samples. F_0 is the input, and the last k is the output itself.
+    """Measure how each layer's factors and Lipschitz constant grow with one layer's width.
+
+    For each layer k, with features F_k and backprops G_{k+1}, it measures σ_min(F_k), the squared
+    row norms of G_{k+1}, and the largest norm of ∂F_k/∂x over the samples. F_0 is the input, and
+    the last k is the output itself.
 
     The arguments are those of `scaling`, but `input_dim` is by default 50.
 
@@ -109,14 +112,17 @@ def _measure(run: Case) -> list[Row]:
 
 
 def _largest_norm(jacobians: Tensor) -> float:
-    """The spectral norm, through the smaller Gram matrix."""
+    """Return the largest spectral norm in a stack of matrices, from their smaller Grams."""
     wide = jacobians if jacobians.shape[1] <= jacobians.shape[2] else jacobians.mT
     return math.sqrt(max(float(eigvalsh(wide @ wide.mT)[:, -1].max()), 0.0))
 
 
 @torch.no_grad()
 def _of_each_layer(net: MLP, x: Tensor) -> list[float]:
-    """Carries each sample's Jacobian forward, as (samples, inputs, units)."""
+    """Return each layer's Lipschitz constant: the largest norm of its Jacobian by the input.
+
+    The Jacobians are carried forward through the layers, with shape (samples, inputs, units).
+    """
     layers = [layer for layer in net.layers if isinstance(layer, nn.Linear)]
     activation, largest = ACTIVATIONS[net.activation], [0.0] * len(layers)
     widest = max(layer.out_features for layer in layers)
@@ -133,7 +139,7 @@ def _of_each_layer(net: MLP, x: Tensor) -> list[float]:
 
 
 def _of_output(model: nn.Module, x: Tensor) -> float | None:
-    """None for a model that detaches its input."""
+    """Return the output's Lipschitz constant, or None if the model detaches its input."""
     x = x.clone().requires_grad_()
     rows = [
         torch.autograd.grad(output.sum(), x, retain_graph=True, allow_unused=True)[0]

@@ -1,4 +1,4 @@
-"""How far the kernel moves in real training, and what that does to its prediction."""
+"""Measures how far the kernel moves in real training, and what that does to its prediction."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -56,8 +56,10 @@ def drift(
     progress: ProgressOption = None,
     cache: Cache = None,
 ) -> Study:
-    """Trains on y by full-batch gradient descent, and follows ‖K_t − K_0‖ / ‖K_0‖ (Frobenius),
-    λ_min, λ_max, and the loss beside the one that K_0 predicts.
+    """Train on y by full-batch gradient descent, and follow how the kernel changes.
+
+    At each checkpoint t it measures ‖K_t − K_0‖ / ‖K_0‖ (Frobenius), λ_min, λ_max, and the loss
+    beside the one that the initial kernel K_0 predicts.
 
     Args:
         learning_rate: That of `torch.optim.SGD` on `MSELoss`. By default, for each network, half of

@@ -1,4 +1,4 @@
-"""Which s suits a signal."""
+"""Finds the activation frequency s that suits a signal."""
 
 import math
 from collections.abc import Sequence
@@ -150,7 +150,10 @@ def _standardised(y: Tensor) -> Tensor:
 
 
 def _candidates(x: Tensor) -> list[float]:
-    """With `siren` weights, the first layer's frequencies reach s / d."""
+    """Return the default values of s, up to the highest frequency that the points can show.
+
+    With `siren` weights and d coordinates, the first layer's frequencies reach s / d.
+    """
     extent = float((x.amax(0) - x.amin(0)).max())
     if extent == 0:
         raise NTKValueError("frequency: all the points are the same.")

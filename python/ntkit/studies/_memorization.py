@@ -1,4 +1,4 @@
-"""Fitting random labels, as N passes the width and then the number of parameters."""
+"""Fits random labels, as N passes the width and then the number of parameters."""
 
 import math
 from collections.abc import Sequence
@@ -63,8 +63,10 @@ def memorization(
     progress: ProgressOption = None,
     cache: Cache = None,
 ) -> Study:
-    """For standard normal labels: λ_min, the loss that Adam reaches, and the residual of a network
-    of twice the width, (f(θ + εδ) − f(θ)) / ε with J δ = y, against ε.
+    """Measure how many standard normal labels a network can fit, by training and by construction.
+
+    Each run has λ_min, the loss that Adam reaches, and for each ε the residual of a constructed
+    network of twice the width. That network computes (f(θ + εδ) − f(θ)) / ε, where J δ = y.
 
     Args:
         data: As for `scaling`. `input_dim` is by default 8.
@@ -175,7 +177,7 @@ def _fit(run: Case, epsilon: float) -> Fit:
 
 
 def _reach(rows: list[Row]) -> dict[str, int | None]:
-    """The largest N at which every seed is memorised."""
+    """Return the largest N at which every seed's labels are fitted, for each way of fitting."""
     return {
         way: max(
             (

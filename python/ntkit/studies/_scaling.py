@@ -1,4 +1,4 @@
-"""How λ_min grows with the width of one hidden layer."""
+"""Measures how λ_min grows with the width of one hidden layer."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,7 @@ def scaling(
     progress: ProgressOption = None,
     cache: Cache = None,
 ) -> Study:
-    """λ_min against the width of one hidden layer, between two bounds that hold for any network.
+    """Measure λ_min as one hidden layer widens, between two bounds that hold for any network.
 
     Args:
         data: `gaussian`, `sphere` (of radius √input_dim), `grid`, or points to draw from.

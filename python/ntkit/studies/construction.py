@@ -1,4 +1,4 @@
-"""The constructive fit: a network of twice the width that gives (f(θ + εδ) − f(θ)) / ε."""
+"""Fits labels without training, by a network of twice the width: (f(θ + εδ) − f(θ)) / ε."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from ntkit.studies.descent import trainable
 def direction(
     network: nn.Module, x: Tensor, y: Tensor, kernel: Kernel
 ) -> tuple[list[Tensor], float]:
-    """The shortest δ that brings J δ nearest to y, by parameter; and ‖J δ − y‖ / ‖y‖."""
+    """Solve J δ = y by least squares. Return δ, a tensor per parameter, and ‖J δ − y‖ / ‖y‖."""
     modes = Modes.of(kernel.dense(), 0.0)
     weights = torch.where(modes.values > modes.floor, 1 / modes.values, 0.0)
     alpha = modes.scale(weights[None], y.reshape(-1, 1)).flatten()
@@ -26,7 +26,7 @@ def direction(
 
 
 class Difference(nn.Module):
-    """The two halves side by side, for a network whose layers are not known."""
+    """Computes (moved(x) − still(x)) / ε, for networks whose layers cannot be merged into one."""
 
     def __init__(self, moved: nn.Module, still: nn.Module, epsilon: float) -> None:
         super().__init__()
@@ -38,7 +38,10 @@ class Difference(nn.Module):
 
 @torch.no_grad()
 def doubled(network: nn.Module, delta: Sequence[Tensor], epsilon: float) -> nn.Module:
-    """Of an `MLP`, it is an `MLP` whose hidden weights are block diagonal."""
+    """Build the network that computes (f(θ + εδ) − f(θ)) / ε.
+
+    For an `MLP` it is an `MLP` of twice the width, whose hidden weights are block diagonal.
+    """
     moved = copy_of(network)
     for parameter, step in zip(trainable(moved), delta, strict=True):
         parameter.add_(step, alpha=epsilon)

@@ -1,4 +1,4 @@
-"""Real training, on the whole batch and torch's mean squared error."""
+"""Trains a network on the whole batch, with torch's mean squared error as the loss."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def loss_of(network: nn.Module, x: Tensor, y: Tensor) -> float:
-    """NaN if it has diverged."""
+    """Return the mean squared error on (x, y), or NaN if it is not finite."""
     loss = float(nn.functional.mse_loss(network(x).detach(), y))
     return loss if math.isfinite(loss) else math.nan
 
@@ -20,7 +20,7 @@ def trainable(network: nn.Module) -> list[nn.Parameter]:
 def descend(
     network: nn.Module, x: Tensor, y: Tensor, optimiser: torch.optim.Optimizer, steps: int
 ) -> Iterator[int]:
-    """Gives the number of steps taken, after each."""
+    """Take `steps` steps of the optimiser, and after each yield how many have been taken."""
     for step in range(1, steps + 1):
         optimiser.zero_grad()
         nn.functional.mse_loss(network(x), y).backward()
@@ -29,7 +29,10 @@ def descend(
 
 
 def train_with_adam(network: nn.Module, x: Tensor, y: Tensor, steps: int, rate: float) -> None:
-    """The rate falls to zero along half a cosine, so that the last step is no matter of luck."""
+    """Train the network in place with Adam.
+
+    The rate falls to zero along half a cosine, so that the final loss is no matter of luck.
+    """
     optimiser = torch.optim.Adam(
         trainable(network), rate, fused=not any(p.is_complex() for p in trainable(network))
     )

@@ -13,7 +13,7 @@ CONFIDENCE = 0.95
 
 
 def fit_exponent(rows: Sequence[Row], column: str) -> dict[str, Any]:
-    """The slope of log `column` on log width, leaving out values that are zero or NaN.
+    """Fit the slope of log `column` on log width, leaving out values that are zero or NaN.
 
     The interval is the wider of two: that of all runs, and that of each width's mean. The second
     grows where the points bend away from a line, however many seeds there are.
@@ -36,7 +36,7 @@ def fit_exponent(rows: Sequence[Row], column: str) -> dict[str, Any]:
 
 
 def _line(x: NDArray[np.float64], y: NDArray[np.float64]) -> tuple[float, float]:
-    """The least-squares slope, and half the width of its t interval."""
+    """Return the least-squares slope, and half the width of its t interval."""
     from scipy.stats import linregress, t
 
     line = linregress(x, y)

@@ -1,4 +1,4 @@
-"""The networks that a study compares: built-in ones by activation, or the user's."""
+"""Builds the networks that a study compares: a built-in one for each activation, or the user's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,7 +77,10 @@ class Families:
         y: Tensor | None = None,
         **swept: float,
     ) -> nn.Module:
-        """In float64, on x's device, giving (samples, outputs) like y. `swept`: `s` or `width`."""
+        """Build one network, in float64 on x's device, whose output has y's shape.
+
+        `swept` holds the value of `s` or `width` for this run, if the study varies one.
+        """
         s, outputs = swept.get("s", self.frequencies[name]), 1 if y is None else y.shape[1]
         if self.model is None:
             widths = [x.shape[1], *hidden, outputs]

@@ -1,4 +1,4 @@
-"""Waves on a set of points, to ask a kernel or a signal how much it has at each frequency."""
+"""Measures how much a kernel or a signal has at each frequency, with waves on their points."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _MOST_AXES, _MOST_FREQUENCIES = 8, 24
 
 
 def points_per_axis(x: Tensor) -> float:
-    """Along the finest axis of a grid; for scattered points, that of a grid with as many."""
+    """Count the points along a grid's finest axis. Scattered points count as a square grid."""
     distinct = [len(column.unique()) for column in x.T]
     return max(distinct) if math.prod(distinct) <= len(x) else len(x) ** (1 / x.shape[1])
 
@@ -24,8 +24,10 @@ class Waves(NamedTuple):
 
     @staticmethod
     def on(x: Tensor) -> "Waves":
-        """Cosines and sines along each axis. A Hann window keeps the far larger response at low
-        frequencies from leaking into the high ones."""
+        """Make cosines and sines along each axis of the points x.
+
+        A Hann window keeps the far larger response at low frequencies out of the high ones.
+        """
         most = max(int(points_per_axis(x) / 2), 2)
         cycles = [0, *np.unique(np.geomspace(1, most, _MOST_FREQUENCIES).round().astype(int))]
         axes = x[:, :_MOST_AXES]
@@ -38,7 +40,7 @@ class Waves(NamedTuple):
         return Waves([int(k) for k in cycles], vectors / vectors.square().sum((0, 2), True).sqrt())
 
     def response(self, kernel: Kernel) -> list[float]:
-        """vᵀ K v. Gradient descent learns a wave at a rate in proportion to it."""
+        """Return vᵀ K v for each frequency's waves v. Gradient descent learns v at that rate."""
         images = (kernel @ self.vectors.flatten(1)).view_as(self.vectors)
         return (images * self.vectors).sum((0, 2)).tolist()
 

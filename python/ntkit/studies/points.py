@@ -1,4 +1,4 @@
-"""The points that a study runs on: drawn, or the user's own."""
+"""Supplies the points that a study runs on, which are drawn at random or are the user's own."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ DRAWN = ("gaussian", "sphere", "grid")
 
 
 def as_points(given: Array, caller: str, name: str) -> Tensor:
-    """(rows, columns), in float64 on the host."""
+    """Check the user's points, and copy them to a float64 matrix on the CPU, one point a row."""
     x = as_tensor(given, caller, name).detach()
     if x.ndim not in (1, 2) or x.numel() == 0:
         raise NTKValueError(
@@ -56,11 +56,11 @@ class Population:
 
     @property
     def needs_bias(self) -> bool:
-        """Whether x and −x may both occur, which a network with no biases can fail to separate."""
+        """Tell whether x and −x may both occur. A network with no biases can confuse the two."""
         return self.kind in ("grid", "given")
 
     def sizes(self, caller: str, wanted: list[int]) -> list[int]:
-        """The numbers of points that it can give. A grid has the nearest that is a power."""
+        """Check the wanted numbers of points. For a grid, round each to that of a whole grid."""
         if self.given is not None and max(wanted) > len(self.given):
             raise NTKValueError(
                 f"{caller}: samples goes up to {max(wanted):,}, and the data has only "
@@ -81,13 +81,13 @@ class Population:
         return sizes
 
     def fitting(self, sizes: list[int]) -> list[int]:
-        """Default sizes, cut down to the data."""
+        """Scale a study's default sizes down, so that the largest fits the user's data."""
         if self.given is None or max(sizes) <= len(self.given):
             return sizes
         return sorted({max(n * len(self.given) // max(sizes), 1) for n in sizes})
 
     def usable(self, sizes: list[int]) -> list[int]:
-        """Default sizes, each moved to the nearest that it can give."""
+        """Cap a study's default sizes at the user's data, and drop those too small for a grid."""
         if self.given is not None:
             return [min(n, len(self.given)) for n in sizes]
         return [n for n in sizes if self.kind != "grid" or self._side(n) > 1] or sizes

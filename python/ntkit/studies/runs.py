@@ -1,4 +1,4 @@
-"""What the studies share: their result, and a loop over runs that can be resumed."""
+"""Holds what the studies share: their result, and a loop over runs that can be resumed."""
 
 import hashlib
 import itertools
@@ -23,7 +23,7 @@ Device: TypeAlias = torch.device | str | None
 
 
 class Fit(NamedTuple):
-    """A network that was built, not trained, to give y at x."""
+    """Holds a network that was constructed, not trained, to give y at x."""
 
     network: nn.Module
     x: Tensor
@@ -34,7 +34,10 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
-    """All but `fit` is plain numbers and text. NaN stands for what could not be measured."""
+    """Holds a study's results: its settings, a row for each run, and a summary of them.
+
+    All but `fit` is plain numbers and text. NaN stands for what could not be measured.
+    """
 
     name: str
     settings: dict[str, Any]  # With the defaults filled in.
@@ -59,8 +62,11 @@ def sweep(
     cache: Cache,
     progress: ProgressOption,
 ) -> list[Row]:
-    """`prepare` takes one value of each axis, and `measure` takes the run and those values.
-    `method` holds all else that a measurement depends on."""
+    """Measure every combination of the axes' values, or read it from `cache`, and return the rows.
+
+    `prepare` builds a case from one value of each axis, and `measure` takes that case and those
+    values. `method` holds all else that a measurement depends on, and is part of its cache key.
+    """
     places = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     rows = []
     with reporting(progress, name) as report, torch.inference_mode(False), torch.enable_grad():
@@ -78,7 +84,7 @@ def sweep(
 
 
 def _identity(run: Case, settings: object) -> str:
-    """The outputs and a gradient stand for the network's code."""
+    """Hash a run into its cache key. The outputs and a gradient stand for the network's code."""
     network, digest = run.network, hashlib.sha256(repr(settings).encode())
     outputs, parameters = network(run.x), trainable(network)
     results = [outputs]
@@ -110,7 +116,7 @@ def seed_list(caller: str, seeds: int, seed: int) -> list[int]:
 
 
 def counts(caller: str, name: str, given: object) -> list[int]:
-    """One positive whole number, or several."""
+    """Check an argument that is one positive whole number or several, and return it as a list."""
     values = _several(caller, name, given)
     for value in values:
         require_count(caller, name, value)
@@ -118,7 +124,7 @@ def counts(caller: str, name: str, given: object) -> list[int]:
 
 
 def axis(caller: str, name: str, given: object, whole: bool = False) -> list[Any]:
-    """Positive values to sweep: ascending, each once, and at least one."""
+    """Check the positive values of a sweep, and return them in ascending order, each once."""
     values = counts(caller, name, given) if whole else _several(caller, name, given)
     for value in values:
         require_number(caller, name, value)
@@ -145,7 +151,7 @@ def smallest_columns(smallest: Estimate) -> Row:
 
 
 def grouped(rows: Iterable[Row], column: str) -> dict[Any, list[Row]]:
-    """In the order of first appearance."""
+    """Group rows by their value in `column`, in the order in which the values first appear."""
     groups: dict[Any, list[Row]] = {}
     for row in rows:
         groups.setdefault(row[column], []).append(row)

@@ -1,4 +1,4 @@
-"""The spectrum of a network's kernel on a signal's points, beside a ReLU network's."""
+"""Finds the spectrum of a network's kernel on a signal's points, beside a ReLU network's."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,10 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Rest:
-    """What lies at or above each of some thresholds: the least and the most that it can be."""
+    """Bounds the part of a spectrum that was not computed.
+
+    For each threshold it has a lower and an upper bound on what lies at or above that threshold.
+    """
 
     thresholds: NDArray[np.float64]
     counts: NDArray[np.float64]  # (thresholds, 2), of eigenvalues.
@@ -51,7 +54,7 @@ class Spectrum:
 
 
 def takes_all(rows: int, dtype: torch.dtype, device: torch.device, top: int | None) -> bool:
-    """Whether to find every eigenvalue, and not just the `top`."""
+    """Decide whether to find every eigenvalue, and not just the `top`."""
     if top is not None and top > rows:
         raise NTKValueError(f"spectrum: --top {top} is more than the {rows:,} points.")
     require_memory(1000 * rows, _CPU, f"spectrum: a study of {rows:,} points", "Lower --size.")
@@ -63,7 +66,7 @@ def takes_all(rows: int, dtype: torch.dtype, device: torch.device, top: int | No
 def with_relu(
     net: nn.Module, widths: Sequence[int], init: str, seed: int, x: Tensor
 ) -> list[nn.Module]:
-    """The network and then, unless it is one, a ReLU network that is otherwise made alike."""
+    """List the network and then, unless it is one, a ReLU network that is otherwise alike."""
     if described(net)[0] == "relu":
         return [net]
     relu = MLP([x.shape[1], *widths, 1], "relu", None, init, seed=seed, dtype=x.dtype)
@@ -81,7 +84,10 @@ def whole_spectrum(
     report: Callable[[str], object],
     top: int,
 ) -> Spectrum:
-    """Of the sum of the outputs' kernels. `report` is told each step as it starts."""
+    """Find every eigenpair of the sum of the outputs' kernels.
+
+    `report` is a callback that gets a description of each step as it starts.
+    """
     name, s = described(net)
     report(f"{name}: assembling the {len(x):,} × {len(x):,} kernel")
     start = perf_counter()
@@ -119,7 +125,7 @@ def whole_spectrum(
 
 
 def variation(signal: NDArray[np.float64] | None) -> NDArray[np.float64] | None:
-    """The signal less its mean, as a unit vector; None if it is flat."""
+    """Return the signal less its mean, as a unit vector, or None if it is flat."""
     # Pictures are resized in float32, which leaves ripples of that size on a flat one.
     if signal is None or np.ptp(signal) <= 4 * np.finfo(np.float32).eps * np.abs(signal).max():
         return None

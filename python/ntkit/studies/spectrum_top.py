@@ -1,4 +1,4 @@
-"""The same study where the kernel is too large to diagonalise: its top, and bounds on the rest."""
+"""Finds the top of the spectrum of a kernel too large to diagonalise, and bounds the rest."""
 
 import math
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def top_of_spectrum(
     top: int,
     bottom: bool,
 ) -> Spectrum:
-    """Unless `bottom`, λ_min is not looked for."""
+    """Find the `top` largest eigenpairs and bound the rest. With `bottom`, also look for λ_min."""
     (name, s), start = described(net), perf_counter()
     report(f"{name}: computing the factors of {len(x):,} points")
     kernel = Kernel(net, x, outputs="trace")

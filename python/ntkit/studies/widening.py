@@ -1,4 +1,4 @@
-"""A sweep in which one hidden layer grows, and what each layer's factors measure."""
+"""Runs a sweep in which one hidden layer grows, and reads each layer's factors from a kernel."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -88,7 +88,7 @@ class Widening:
 
 
 class WeightFactors(NamedTuple):
-    """A weight that is used once, and so adds (F Fᵀ) ∘ (G Gᵀ)."""
+    """Describes a weight that is used once, and so adds (F Fᵀ) ∘ (G Gᵀ) to the kernel."""
 
     name: str
     features: Tensor  # (samples, in)
@@ -106,7 +106,7 @@ def layers_of(kernel: Kernel) -> list[WeightFactors]:
 
 
 def least_singular_value(features: Tensor) -> tuple[float, float]:
-    """Of min(rows, columns): as computed, or NaN if rounding hides it; and a lower bound."""
+    """Return the least singular value, or NaN if rounding hides it, and a lower bound on it."""
     values = torch.linalg.svdvals(features if len(features) > features.shape[1] else features.T)
     noise = torch.finfo(features.dtype).eps * max(features.shape) * float(values[0])
     least = float(values[-1])
