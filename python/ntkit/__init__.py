@@ -23,6 +23,7 @@ __all__ = [
     "backends",
     "condition_number",
     "eigenvalues",
+    "expected_ntk",
     "grid",
     "infinite_width_ntk",
     "memory_budget",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from ntkit.kernel.operator import Kernel
     from ntkit.memory import memory_budget
     from ntkit.networks.coordinates import grid
+    from ntkit.networks.expected import expected_ntk
     from ntkit.networks.infinite_width import infinite_width_ntk
     from ntkit.networks.mlp import MLP
     from ntkit.solvers.dense import eigenvalues
@@ -58,6 +60,7 @@ else:
         "backends": "backend.choice",
         "condition_number": "solvers.smallest",
         "eigenvalues": "solvers.dense",
+        "expected_ntk": "networks.expected",
         "grid": "networks.coordinates",
         "infinite_width_ntk": "networks.infinite_width",
         "memory_budget": "memory",

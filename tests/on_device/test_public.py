@@ -99,6 +99,11 @@ CASES = {
     ntkit.infinite_width_ntk: lambda s: [
         ntkit.infinite_width_ntk(s.x, s.other, depth=2, activation=name) for name in ("cos", "relu")
     ],
+    ntkit.expected_ntk: lambda s: [
+        ntkit.expected_ntk(s.x, x2, widths=[2, 9, 9, 1], activation=name, s=3.0)
+        for name in ("cos", "sin", "relu")
+        for x2 in (None, s.other)
+    ],
     ntkit.eigenvalues: lambda s: [ntkit.eigenvalues(k) for k in (s.kernel, s.kernel.dense())],
     ntkit.top_eigenpairs: _top,
     ntkit.solve: _solve,
