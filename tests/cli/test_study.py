@@ -11,6 +11,7 @@ from PIL import Image
 import ntkit
 from ntkit.cli.study import STUDIES
 from ntkit.studies import _scaling
+from tools import ROOT
 
 SMALL = {
     "scaling": "--samples 4 8,16 --input-dim 20 --widths 8 --seeds 2",
@@ -72,6 +73,32 @@ def test_an_interrupted_sweep_resumes(command, monkeypatch):
     assert "4 finished runs" in command(*flags, "--out", "out")[2] and len(calls) == 6 + 8
     command(*flags, "--out", "whole")
     assert Path("whole/scaling.csv").read_bytes() == Path("out/scaling.csv").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        ("scaling --samples 4,8,16 --input-dim 20 --widths 8 --seeds 2", 12),
+        ("assumptions --samples 6 --ratio 2,4 --data sphere --widths 8 --seeds 1", 4),
+        ("memorization --samples 5 --widths 6 --steps 5 --seeds 1 --activation sin", 1),
+        ("frequency --size 8 --widths 16 --s 1,10 --train --steps 5 --seeds 2", 4),
+        ("frequency --size 8 --widths 16 --s 1,3,10 --seeds 2", 6),
+        ("drift --size 4 --widths 16 --steps 9 --checkpoints 3 --seeds 1", 2),
+    ],
+)
+def test_an_earlier_releases_journal_resumes_whole(command, monkeypatch, words, count):
+    """Commit 92ab391 wrote these journals, when it ran these commands."""
+    name, journal = words.split()[0], Path(f"out/.{words.split()[0]}.resume")
+    monkeypatch.setattr("ntkit.cli.study_run.write_figure", lambda *_: None)  # It takes seconds.
+    journal.parent.mkdir()
+    journal.write_bytes((ROOT / f"tests/studies/journals_92ab391/{name}.resume").read_bytes())
+    status, _, err = command("study", *words.split(), "--device", "cpu", "--out", "out")
+    assert status == 0 and f"{count} finished runs" in err
+    resumed, updated = runs(name), journal.read_bytes()
+    command("study", *words.split(), "--device", "cpu", "--out", "out")
+    assert journal.read_bytes() == updated and runs(name) == resumed
+    if name == "scaling":  # Its rows gain a column that the old ones lack.
+        assert all(float(row["predicted_lambda_min"]) > 0 for row in resumed)
 
 
 def test_a_figure_with_nothing_to_draw(command):

@@ -12,6 +12,7 @@ from ntkit import studies
 from ntkit.networks.activations import ACTIVATIONS
 from ntkit.studies.exponents import fit_exponent
 from ntkit.studies.fourier import Waves
+from ntkit.studies.lines import fit_line
 from oracle import points
 
 X = ntkit.grid(60, dtype=torch.float64)
@@ -95,6 +96,34 @@ def test_the_interval_holds_the_exponent_as_often_as_it_claims():
     assert hits >= 280
     bent = [{"width": w, "v": w**2 + 100} for w in [1, 10, 100] * 50]
     assert fit_exponent(bent, "v")["upper"] - fit_exponent(bent, "v")["lower"] > 1
+
+
+def test_the_line_finds_an_offset_that_bends_the_power_law():
+    def rows(law):
+        return [{"width": w, "v": law(w) * k} for w in (10, 100, 1000) for k in (0.5, 2, 0)]
+
+    fit = fit_line(rows(lambda w: 300 + 2 * w), "v")
+    assert (fit["offset"], fit["slope"]) == pytest.approx((300, 2))
+    assert fit["exponent_at_widest"] == pytest.approx(2000 / 2300)
+    assert fit["misfit"] < 1e-12 < 0.1 < fit["power_law_misfit"]
+    fit = fit_line(rows(lambda w: w**1.5), "v")
+    assert fit["power_law_misfit"] < 1e-12 < 0.1 < fit["misfit"]
+    assert math.isnan(fit_line(rows(float)[:6], "v")["misfit"])
+    assert math.isnan(fit_line(rows(float)[:3], "v")["slope"])
+
+
+@pytest.mark.parametrize("wide_layer", [1, 2])
+def test_scaling_predicts_what_wide_networks_give(wide_layer):
+    x, options = points(3, 30), {"samples": 3, "ratio": 200, "widths": [1000], "s": 2, "seeds": 3}
+    study = studies.scaling(x, **options, wide_layer=wide_layer)
+    hidden = [600, 1000] if wide_layer == 1 else [1000, 600]
+    mean = ntkit.expected_ntk(x, widths=[30, *hidden, 1], s=2, init="he")
+    least = float(torch.linalg.eigvalsh(mean)[0])
+    assert study.runs[0]["predicted_lambda_min"] == pytest.approx(least)
+    for ratios in study.summary["predictions"].values():
+        assert ratios["least"] < ratios["median"] == pytest.approx(1, abs=0.1)
+    study = studies.scaling(x, samples=3, widths=[], seeds=1, activations="tanh")
+    assert math.isnan(study.summary["predictions"]["tanh"]["median"])
 
 
 def test_relu_keeps_its_own_s_beside_others():

@@ -36,10 +36,25 @@ def _exponent(fit: dict[str, Any] | None) -> str:
     return f"{fit['value']:.2f} [{bounds}]"
 
 
+def _known(template: str, values: dict[str, float]) -> str:
+    """Fill the template, or give a dash if a value that it shows is NaN."""
+    missing = any(math.isnan(value) and f"{{{key}:" in template for key, value in values.items())
+    return "-" if missing else template.format(**values)
+
+
 def _scaling(summary: dict[str, Any]) -> Lines:
-    yield "activation", "exponent of λ_min [95%]", "runs used"
+    more = "a + b n", "misfit: line, power law", "predicted / measured"
+    yield "activation", "exponent of λ_min [95%]", "runs used", *more
     for name, fit in summary["exponents"].items():
-        yield name, _exponent(fit), f"{fit['used']} of {fit['used'] + fit['left_out']}"
+        line, ratios = summary["lines"][name], summary["predictions"][name]
+        yield (
+            name,
+            _exponent(fit),
+            f"{fit['used']} of {fit['used'] + fit['left_out']}",
+            _known("{offset:.4g} {slope:+.4g} n", line),
+            _known("{misfit:.1%}, {power_law_misfit:.1%}", line),
+            _known("{least:.2f} to {most:.2f}", ratios),
+        )
 
 
 def _assumptions(summary: dict[str, Any]) -> Lines:

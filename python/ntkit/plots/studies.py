@@ -56,6 +56,11 @@ def scaling(study: Study, caption: str | None) -> Figure:
     for axes, (name, label, own, rows) in zip(grid.flat, families, strict=True):
         fit = study.summary["exponents"][name]
         curve(axes, rows, "width", "lambda_min", color=own, label=f"{_LAMBDA_MIN}, {_slope(fit)}")
+        if any(row["predicted_lambda_min"] > 0 for row in rows):
+            style: dict[str, Any] = {"marker": "x", "markersize": 6, "linestyle": "", "color": "k"}
+            meaning = "predicted by the mean kernel"
+            curve(axes, rows, "width", "predicted_lambda_min", False, label=meaning, **style)
+        _fitted_line(axes, rows, study.summary["lines"][name])
         bounds = {
             "upper_bound": ("--", "above: least diagonal entry"),
             "lower_bound": (":", "below: sum over layers"),
@@ -69,6 +74,15 @@ def scaling(study: Study, caption: str | None) -> Figure:
         left_out = f" ({fit['left_out']} of {len(rows)} runs left out)" * (fit["left_out"] > 0)
         finish(axes, title=label + left_out, xlabel=_WIDTH, ylabel=_LAMBDA_MIN)
     return figure
+
+
+def _fitted_line(axes: Axes, rows: list[Row], line: dict[str, float]) -> None:
+    if not math.isnan(line["slope"]):
+        measured = [row["width"] for row in rows if row["lambda_min"] > 0]
+        widths = np.geomspace(min(measured), max(measured), 50)
+        values = line["offset"] + line["slope"] * widths
+        label = f"fit: {line['offset']:.3g} {line['slope']:+.3g} n"
+        axes.plot(widths, np.where(values > 0, values, np.nan), "k", linewidth=0.8, label=label)
 
 
 def _reference_slopes(axes: Axes, rows: list[Row]) -> None:

@@ -1,14 +1,20 @@
 """Measures how λ_min grows with the width of one hidden layer."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
 
 from ntkit.arrays import Array
 from ntkit.kernel.operator import Kernel
+from ntkit.networks.expected import CLOSED_FORMS, expected_ntk
 from ntkit.networks.factories import Factory
 from ntkit.progress import ProgressOption
 from ntkit.solvers.smallest import min_eigenvalue
 from ntkit.studies.exponents import fit_exponent, left_out_note
 from ntkit.studies.families import Families
+from ntkit.studies.lines import fit_line
 from ntkit.studies.points import Population
 from ntkit.studies.runs import (
     Cache,
@@ -45,6 +51,9 @@ def scaling(
 ) -> Study:
     """Measure λ_min as one hidden layer widens, between two bounds that hold for any network.
 
+    For built-in `cos`, `sin` and `relu` networks it also predicts λ_min, as that of `expected_ntk`
+    on the same points. λ_min is concave, so the mean kernel's is at least the mean of real ones.
+
     Args:
         data: `gaussian`, `sphere` (of radius √input_dim), `grid`, or points to draw from.
         samples: The values of N. By default 25 to 400; or 100, if `ratio` is a list.
@@ -57,17 +66,22 @@ def scaling(
     Returns:
         A run for each activation, size and seed. `summary["exponents"]` has, by activation, the
         `value` with its 95% interval `lower` and `upper`, and the runs `used` and `left_out`.
+        `summary["lines"]` has the fit of a + b · width: its `offset` a and `slope` b, the
+        `exponent_at_widest` that it implies, and its `misfit` beside the `power_law_misfit`.
+        `summary["predictions"]` has the `least`, `median` and `most` of each run's
+        `predicted_lambda_min` over its `lambda_min`. NaN stands for no prediction.
     """
     population = Population.of("scaling", data, input_dim, 400)
     bias = population.needs_bias if bias is None else bias
     families = Families.of("scaling", activations, s, init, bias, model)
     design = Widening.of(families, population, samples, ratio, wide_layer, widths)
     each, where = seed_list("scaling", seeds, seed), chosen_device("scaling", device)
-    runs = design.run(_measure, each, where, cache, progress)
+    runs = design.run(_measure, each, where, cache, progress, partial(_with_prediction, design))
 
-    exponents, notes = {}, design.notes()
+    exponents, lines, predictions, notes = {}, {}, {}, design.notes()
     for name, rows in grouped(runs, "activation").items():
         exponents[name] = fit_exponent(rows, "lambda_min")
+        lines[name], predictions[name] = fit_line(rows, "lambda_min"), _prediction_ratios(rows)
         causes = (
             f"λ_min is zero, as {row['reason']}" if row["resolved"] else f"λ_min is {row['reason']}"
             for row in rows
@@ -75,7 +89,8 @@ def scaling(
         )
         notes += left_out_note(name, exponents[name], next(causes, ""))
     settings = design.settings() | {"seeds": each, "device": str(where)}
-    return Study("scaling", settings, runs, {"exponents": exponents}, notes)
+    summary = {"exponents": exponents, "lines": lines, "predictions": predictions}
+    return Study("scaling", settings, runs, summary, notes)
 
 
 def _measure(run: Case) -> list[Row]:
@@ -88,3 +103,29 @@ def _measure(run: Case) -> list[Row]:
     )
     bounds = {"lower_bound": float(lower), "upper_bound": float(kernel.diagonal().min())}
     return [bounds | smallest_columns(min_eigenvalue(kernel))]
+
+
+def _with_prediction(design: Widening, run: Case, rows: list[Row], **_: object) -> list[Row]:
+    """Add the mean kernel's λ_min to a run's row, unless it is there already."""
+    (row,), families = rows, design.families
+    if "predicted_lambda_min" in row:
+        return rows
+    name, predicted = row["activation"], math.nan
+    if name in CLOSED_FORMS:
+        mean = expected_ntk(
+            run.x,
+            widths=[run.x.shape[1], *design.hidden(row["width"]), 1],
+            activation=name,
+            s=families.frequencies[name],
+            init=families.init,
+            bias=families.bias,
+        )
+        predicted = min_eigenvalue(mean).value
+    return [row | {"predicted_lambda_min": predicted}]
+
+
+def _prediction_ratios(rows: list[Row]) -> dict[str, float]:
+    pairs = ((row["predicted_lambda_min"], row["lambda_min"]) for row in rows)
+    ratios = [predicted / real for predicted, real in pairs if predicted > 0 and real > 0]
+    spread = np.quantile(ratios or [math.nan], (0, 0.5, 1)).tolist()
+    return dict(zip(("least", "median", "most"), spread, strict=True))

@@ -61,11 +61,14 @@ def sweep(
     method: object,
     cache: Cache,
     progress: ProgressOption,
+    complete: Callable[..., list[Row]] | None = None,
 ) -> list[Row]:
     """Measure every combination of the axes' values, or read it from `cache`, and return the rows.
 
     `prepare` builds a case from one value of each axis, and `measure` takes that case and those
     values. `method` holds all else that a measurement depends on, and is part of its cache key.
+    `complete` takes the case, its rows and the values, and adds columns that the rows lack, or
+    returns the same list. It updates an earlier release's rows without measuring them again.
     """
     places = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     rows = []
@@ -74,12 +77,13 @@ def sweep(
             if report:
                 report(done / len(places))
             run = prepare(**place)
-            if cache is None:
-                rows += measure(run, **place)
-                continue
-            if (key := _identity(run, (name, __version__, place, method))) not in cache:
-                cache[key] = measure(run, **place)
-            rows += [dict(row) for row in cache[key]]
+            key = "" if cache is None else _identity(run, (name, __version__, place, method))
+            stored = cache[key] if cache is not None and key in cache else None
+            own = measure(run, **place) if stored is None else stored
+            own = own if complete is None else complete(run, own, **place)
+            if cache is not None and own is not stored:
+                cache[key] = own
+            rows += [dict(row) for row in own]
     return rows
 
 

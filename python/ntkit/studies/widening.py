@@ -58,6 +58,10 @@ class Widening:
             **self.families.settings(wide_layer=self.wide_layer, widths=self.others),
         }
 
+    def hidden(self, width: int) -> list[int]:
+        """List the hidden widths, with the wide layer at `width`."""
+        return [*self.others[: self.wide_layer - 1], width, *self.others[self.wide_layer - 1 :]]
+
     def run(
         self,
         measure: Callable[[Case], list[Row]],
@@ -65,12 +69,15 @@ class Widening:
         device: torch.device,
         cache: Cache,
         progress: ProgressOption,
+        complete: Callable[..., list[Row]] | None = None,
     ) -> list[Row]:
+        """Measure every seed, size and activation. `complete` is as for `sweep`."""
+
         def prepare(seed: int, size: tuple[int, int], activation: str) -> Case:
-            (n, width), before = size, self.wide_layer - 1
+            n, width = size
             x = self.population.draw(n, seed, width).to(device)
-            hidden = [*self.others[:before], width, *self.others[before:]]
-            return Case(self.families.build(activation, seed, x, hidden, width=width), x)
+            network = self.families.build(activation, seed, x, self.hidden(width), width=width)
+            return Case(network, x)
 
         def labelled(run: Case, seed: int, size: tuple[int, int], activation: str) -> list[Row]:
             place = {"activation": activation, "n": size[0], "width": size[1], "seed": seed}
@@ -81,7 +88,7 @@ class Widening:
             "size": self.sizes,
             "activation": self.families.names,
         }
-        return sweep(self.families.caller, axes, prepare, labelled, None, cache, progress)
+        return sweep(self.families.caller, axes, prepare, labelled, None, cache, progress, complete)
 
     def notes(self) -> list[str]:
         return ["An exponent needs two widths or more."] * (len(self.sizes) < 2)
