@@ -14,6 +14,7 @@ from ntkit.studies import _scaling
 from tools import ROOT
 
 SMALL = {
+    "paper": "--parts lipschitz --max-width 64 --seeds 1",
     "scaling": "--samples 4 8,16 --input-dim 20 --widths 8 --seeds 2",
     "assumptions": "--samples 6 --ratio 2,4,8 --data sphere --widths 8 --seeds 2 --no-bias",
     "memorization": "--samples 5,90 --widths 6 --steps 5 --seeds 1 --activation sin",
@@ -121,6 +122,8 @@ def test_the_help_gives_the_functions_defaults(name):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("paper --parts 8N,9N", "each of parts must be one of"),
+        ("paper t.csv", "unrecognized arguments"),
         ("scaling --samples 0", "positive integers"),
         ("scaling --data cube", "data must be one of"),
         ("scaling --wide-layer 5", "from 1 to 2"),

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.utils import _pytree as trees
 import ntkit
 from ntkit import compat, studies
 from ntkit.compat import neural_tangents as nt
+from ntkit.studies import published
 from oracle import points
 
 
@@ -86,6 +88,17 @@ def _scalar(s):
     return s.net, s.net(s.x)[:, 0]
 
 
+def _paper(s):
+    """One point of each kind, shrunk from the paper's sizes."""
+
+    def points_of(part):
+        point = next(published.points_of(part))
+        return [point._replace(n=6, layers=(9, 7, 8, 5)[: len(point.layers)])]
+
+    with mock.patch("ntkit.studies._paper.points_of", points_of):
+        return studies.paper(seeds=1, device=s.device, cache={}).runs
+
+
 def _tutorial(function):
     return lambda s: function(s.apply, s.params, s.x, s.other)
 
@@ -127,6 +140,7 @@ CASES = {
     ntkit.Kernel.to_scipy: lambda s: s.kernel.to_scipy() @ np.ones(20),
     ntkit.Kernel.__matmul__: lambda s: [s.kernel @ s.y.flatten(), s.kernel @ np.ones((20, 2))],
     ntkit.Kernel.__rmatmul__: lambda s: [s.y.view(1, 20) @ s.kernel, np.ones(20) @ s.kernel],
+    studies.paper: _paper,
     studies.scaling: lambda s: s.study(studies.scaling, **_WIDENING),
     studies.assumptions: lambda s: s.study(studies.assumptions, **_WIDENING),
     studies.memorization: lambda s: [

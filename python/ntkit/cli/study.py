@@ -36,6 +36,12 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "steps": ("of training", {"type": int}),
     "learning-rate": ("of training", {"type": positive_real}),
     "checkpoints": ("how many steps to measure at", {"type": positive}),
+    "parts": (
+        "8N and 15N are Figures 1 and 2, lipschitz is 3 and 4, relu is Nguyen et al.'s figure, and "
+        "data is Figure 1 on other distributions",
+        {"type": listed(str, "names such as 8N,lipschitz"), "nargs": "+"},
+    ),
+    "max-width": ("leave out points with a wider layer, to save time", {"type": positive}),
     "seeds": ("how many", {"type": positive}),
     "seed": ("the first", {"type": int}),
 }
@@ -62,6 +68,10 @@ _WIDENING = {
 }
 # Each study's summary, and its flags with their defaults in words.
 STUDIES = {
+    "paper": (
+        "the published figures of arXiv 2402.04783, beside our own runs",
+        {"parts": "8N,15N,lipschitz,relu,data", "max-width": "none", **_SEEDS},
+    ),
     "scaling": ("how λ_min grows with one layer's width", {**_WIDENING, "seeds": "5"}),
     "assumptions": (
         "each layer's σ_min, row norms and Lipschitz constant, against width",
@@ -129,7 +139,7 @@ def _add_flags(parser: argparse.ArgumentParser, study: str, defaults: dict[str, 
         sizes = f"a picture's longer side (default: {side}), or else points (default: {points})"
         add("--size", type=positive, help=sizes)
         add("--channels", action="store_true", help="keep colours, or a sound's two sides")
-    else:
+    elif study != "paper":  # Its data and networks are the paper's own.
         add("input", nargs="?", type=Path, metavar="INPUT", help=f"{files}, to draw points from")
         sizes = f"a picture's longer side (default: {_DRAWN_SIDE}), or else points (default: all)"
         add("--size", type=positive, help=sizes)
@@ -139,8 +149,11 @@ def _add_flags(parser: argparse.ArgumentParser, study: str, defaults: dict[str, 
         )
         spellings = [f"--{flag}", *_SPELLINGS.get(flag, "").split()]
         add(*spellings, action=Noted, help=f"{about} (default: {default})", **kind)
-    add_model_flags(parser)
-    add_table_flags(parser, rescale=study in SIZES)
+    if study == "paper":
+        parser.set_defaults(input=None, model=None, weights=None)
+    else:
+        add_model_flags(parser)
+        add_table_flags(parser, rescale=study in SIZES)
     add_device_flag(parser)
     add("--out", type=Path, default="ntkit-study", metavar="DIR", help="default: %(default)s")
     add_common_flags(parser)

@@ -18,6 +18,7 @@ from ntkit.errors import NTKValueError
 from ntkit.io.journal import Journal
 from ntkit.io.results import as_json, replacing, write_csv, write_figure, write_json
 from ntkit.plots import studies as figures
+from ntkit.plots.paper import paper_figure
 from ntkit.studies.points import DRAWN
 
 
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace, sizes: tuple[int, int] | None, drawn_side: 
         raise NTKValueError("--weights needs --model, as a study makes its own built-in networks.")
     if options.weights and name == "drift":  # Nothing random is left.
         arguments.setdefault("seeds", 1)
-    data, source = _data(options, arguments, sizes, drawn_side)
+    data, source = ([], {}) if name == "paper" else _data(options, arguments, sizes, drawn_side)
 
     suffixes = {"runs": "csv", "report": "json", "figure": "png", "figure_pdf": "pdf"}
     suffixes |= {"network": "pt"} if name == "memorization" else {}
@@ -38,7 +39,8 @@ def run(options: argparse.Namespace, sizes: tuple[int, int] | None, drawn_side: 
     for path in files.values():
         require_other(path, options)
     with redirect_stdout(sys.stderr):  # A user's model may print.
-        arguments |= {"model": factory_of(options), "device": device_of(options)}
+        arguments |= {"model": factory_of(options)} if options.model else {}
+        arguments["device"] = device_of(options)
         journal = Journal(options.out / f".{name}.resume")
         study = getattr(studies, name)(*data, **arguments, cache=journal, progress=True)
     if journal.reused:
@@ -50,7 +52,8 @@ def run(options: argparse.Namespace, sizes: tuple[int, int] | None, drawn_side: 
             state = {key: value.cpu() for key, value in study.fit.network.state_dict().items()}
             torch.save({"state_dict": state, "x": study.fit.x.cpu(), "y": study.fit.y.cpu()}, file)
     caption = name_of(options.input) if options.input or sizes else None
-    write_figure(getattr(figures, name)(study, caption), files["figure"], files["figure_pdf"])
+    draw = paper_figure if name == "paper" else getattr(figures, name)
+    write_figure(draw(study, caption), files["figure"], files["figure_pdf"])
     report = {
         "study": name,
         **study.summary,

@@ -13,6 +13,7 @@ Lines = Iterator[Sequence[str]]
 
 def table(study: Study, files: Sequence[Path]) -> str:
     lines = {
+        "paper": _paper,
         "scaling": _scaling,
         "assumptions": _assumptions,
         "memorization": _memorization,
@@ -55,6 +56,22 @@ def _scaling(summary: dict[str, Any]) -> Lines:
             _known("{misfit:.1%}, {power_law_misfit:.1%}", line),
             _known("{least:.2f} to {most:.2f}", ratios),
         )
+
+
+def _paper(summary: dict[str, Any]) -> Lines:
+    yield "part", "series", "N", "width", "published", "our mean", "over the seeds", "ratio"
+    for point in summary["points"]:
+        yield (
+            point["part"],
+            point["series"],
+            *(_grouped_digits(point[key]) for key in ("n", "width", "published", "mean")),
+            f"{_grouped_digits(point['least'])} to {_grouped_digits(point['most'])}",
+            f"{point['ratio']:.3g}",
+        )
+
+
+def _grouped_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else _number(value)
 
 
 def _assumptions(summary: dict[str, Any]) -> Lines:

@@ -1,6 +1,6 @@
 """These are experiments on the kernel. Each returns a `Study`, and writes nothing.
 
-They work in float64, and all take these arguments:
+They work in float64, and take these arguments. `paper` has fixed networks, and takes the last four.
 
 - `activations` names the built-in ones to compare. `s` applies to each, but beside others ReLU
   keeps s = 1. `init` and `bias` are as for `ntkit.MLP`.
@@ -20,7 +20,8 @@ from ntkit.studies._assumptions import assumptions
 from ntkit.studies._drift import drift
 from ntkit.studies._frequency import frequency
 from ntkit.studies._memorization import memorization
+from ntkit.studies._paper import paper
 from ntkit.studies._scaling import scaling
 from ntkit.studies.runs import Study
 
-__all__ = ["Study", "assumptions", "drift", "frequency", "memorization", "scaling"]
+__all__ = ["Study", "assumptions", "drift", "frequency", "memorization", "paper", "scaling"]

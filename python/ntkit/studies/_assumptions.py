@@ -1,28 +1,22 @@
 """Measures, layer by layer, the quantities that the theory bounds or assumes."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
-
-import torch
-from torch import Tensor, nn
 
 from ntkit.arrays import Array
 from ntkit.errors import NTKValueError
 from ntkit.kernel.operator import Kernel
-from ntkit.networks.activations import ACTIVATIONS
 from ntkit.networks.factories import Factory
 from ntkit.networks.mlp import MLP
 from ntkit.progress import ProgressOption
-from ntkit.solvers.eigh import eigvalsh
 from ntkit.studies.exponents import fit_exponent, left_out_note
 from ntkit.studies.families import Families
+from ntkit.studies.lipschitz import of_layers, of_output
 from ntkit.studies.points import Population
 from ntkit.studies.runs import Cache, Case, Device, Row, Study, chosen_device, grouped, seed_list
 from ntkit.studies.widening import Widening, layers_of, least_singular_value
 
 QUANTITIES = ("sigma_min", "row_norm_min", "row_norm_mean", "row_norm_max", "lipschitz")
-_JACOBIAN_ENTRIES = 2**22  # Held at once.
 
 
 def assumptions(
@@ -102,47 +96,11 @@ def _measure(run: Case) -> list[Row]:
     ]
     rows.append(dict.fromkeys(rows[0]) | {"name": "output"})
     if isinstance(run.network, MLP):
-        constants: list[float | None] = [1.0, *_of_each_layer(run.network, run.x)]
+        every = range(len(run.network.layers))
+        constants: list[float | None] = [1.0, *of_layers(run.network, run.x, every)]
     else:
-        constants = [*(None for _ in layers), _of_output(run.network, run.x)]
+        constants = [*(None for _ in layers), of_output(run.network, run.x)]
     return [
         {"layer": k, **row, "lipschitz": constant}
         for k, (row, constant) in enumerate(zip(rows, constants, strict=True))
     ]
-
-
-def _largest_norm(jacobians: Tensor) -> float:
-    """Return the largest spectral norm in a stack of matrices, from their smaller Grams."""
-    wide = jacobians if jacobians.shape[1] <= jacobians.shape[2] else jacobians.mT
-    return math.sqrt(max(float(eigvalsh(wide @ wide.mT)[:, -1].max()), 0.0))
-
-
-@torch.no_grad()
-def _of_each_layer(net: MLP, x: Tensor) -> list[float]:
-    """Return each layer's Lipschitz constant: the largest norm of its Jacobian by the input.
-
-    The Jacobians are carried forward through the layers, with shape (samples, inputs, units).
-    """
-    layers = [layer for layer in net.layers if isinstance(layer, nn.Linear)]
-    activation, largest = ACTIVATIONS[net.activation], [0.0] * len(layers)
-    widest = max(layer.out_features for layer in layers)
-    for values in x.split(max(_JACOBIAN_ENTRIES // (x.shape[1] * widest), 1)):
-        jacobians = layers[0].weight.T.expand(len(values), -1, -1)
-        for k, layer in enumerate(layers):
-            jacobians = jacobians @ layer.weight.T if k else jacobians
-            if layer is not layers[-1]:
-                arguments = net.s * layer(values)
-                values = activation.value(arguments)
-                jacobians = jacobians * (net.s * activation.slope(arguments, values))[:, None]
-            largest[k] = max(largest[k], _largest_norm(jacobians))
-    return largest
-
-
-def _of_output(model: nn.Module, x: Tensor) -> float | None:
-    """Return the output's Lipschitz constant, or None if the model detaches its input."""
-    x = x.clone().requires_grad_()
-    rows = [
-        torch.autograd.grad(output.sum(), x, retain_graph=True, allow_unused=True)[0]
-        for output in model(x).T
-    ]
-    return None if any(row is None for row in rows) else _largest_norm(torch.stack(rows, 1))
