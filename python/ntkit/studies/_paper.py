@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ntkit import __version__
 from ntkit.errors import NTKValueError, require_choice, require_count
-from ntkit.kernel.operator import Kernel
+from ntkit.kernel.function import ntk
 from ntkit.networks.mlp import MLP
 from ntkit.progress import ProgressOption, reporting
 from ntkit.solvers.smallest import min_eigenvalue
@@ -115,7 +115,8 @@ def _measure(point: Point, seed: int, device: torch.device) -> float:
     net = MLP([*point.layers, 1], point.activation, point.s, "he", False, seed, torch.float64)
     if point.quantity == "lipschitz":  # Of the last hidden layer, which the paper calls f₃.
         return of_layers(net.to(device), x, range(2, 3))[0]
-    return min_eigenvalue(Kernel(net.to(device), x)).value
+    # These kernels are far from singular, so the costly bound on the factors' rounding is skipped.
+    return min_eigenvalue(ntk(net.to(device), x)).value
 
 
 def _described(point: Point) -> Row:
