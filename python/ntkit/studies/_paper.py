@@ -70,8 +70,14 @@ def paper(
                 runs.append(_described(point) | {"seed": own_seed} | known[key][0])
                 done += _cost(point)
 
-    settings = {"parts": names, "max_width": max_width, "init": "he", "bias": False}
-    settings |= {"seeds": each, "device": str(where)}
+    settings = {
+        "parts": names,
+        "max_width": max_width,
+        "init": "he",
+        "bias": False,
+        "seeds": each,
+        "device": str(where),
+    }
     return Study("paper", settings, runs, _summary(runs), _notes(names, runs))
 
 

@@ -17,12 +17,12 @@ LIPSCHITZ_S = 30.0
 OTHER_DATA = ("sphere", "cube", "positive cube", "unit-variance cube", "unit sphere")
 
 # λ_min by the wide layer's width over N, and by activation, at N = 500, 750, 1000 and so on.
-_SMALLEST = {
+_SMALLEST: dict[int, dict[str, tuple[float, ...]]] = {
     8: {"cos": (36412, 40648, 51793, 60255, 73311), "relu": (1483, 1832, 2519, 2944, 3507)},
     15: {"cos": (67176, 74839, 87193, 100630), "relu": (3135, 3791, 4680, 5610)},
 }
 # The Lipschitz constant by activation and input dimension, at n₃ = 64, 128, 256 and so on.
-_LIPSCHITZ = {
+_LIPSCHITZ: dict[tuple[str, int], tuple[float, ...]] = {
     ("cos", 200): (107800, 135700, 187100, 245800, 346000, 474600),
     ("cos", 400): (106700, 131400, 184400, 240100, 334600, 461900),
     ("relu", 200): (3.998, 5.269, 7.272, 9.910, 13.01, 18.43),
