@@ -165,7 +165,7 @@ def test_the_double_width_network_memorises_until_the_parameters_run_out(options
 
 def test_frequency_predicts_what_kernel_regression_gives_and_follows_the_signal():
     options = {"widths": [32, 32], "seeds": 1, "s": [1, 6, 40, 300]}
-    slow, fast = (studies.frequency(X, torch.sin(k * X), **options) for k in (2, 35))
+    slow, fast = (studies.frequency(X, torch.sin(k * X), **options, trials=False) for k in (2, 35))
     assert (
         slow.summary["recommended"]["cos"]["s"] <= 6
         and fast.summary["recommended"]["cos"]["s"] == 40

@@ -32,7 +32,8 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "init": ("siren, he, lecun or unit", {}),
     "bias": ("whether layers have biases", {"nargs": 0}),
     "held-out": ("the share of the points that judge the fit", {"type": positive_real}),
-    "train": ("check the prediction by real training", {"nargs": 0}),
+    "trials": ("go on from the kernel's choice by a few trials of training", {"nargs": 0}),
+    "train": ("check the recommendation by training every s in full", {"nargs": 0}),
     "steps": ("of training", {"type": int}),
     "learning-rate": ("of training", {"type": positive_real}),
     "checkpoints": ("how many steps to measure at", {"type": positive}),
@@ -45,7 +46,12 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "seeds": ("how many", {"type": positive}),
     "seed": ("the first", {"type": int}),
 }
-_SPELLINGS = {"activation": "--activations", "bias": "--no-bias", "learning-rate": "--lr"}
+_SPELLINGS = {
+    "activation": "--activations",
+    "bias": "--no-bias",
+    "learning-rate": "--lr",
+    "trials": "--no-trials",
+}
 
 _NETWORK = {
     "activation": "cos,relu",
@@ -98,6 +104,7 @@ STUDIES = {
             **_NETWORK,
             "activation": "cos",
             "s": "ten, up to what the points can show",
+            "trials": "yes",
             "train": "no",
             "steps": "500",
             "learning-rate": "0.001",

@@ -151,6 +151,9 @@ def frequency(study: Study, caption: str | None) -> Figure:
         curve(error, rows, "s", "predicted_error", color=own, label="predicted by the kernel")
         if study.settings["train"]:
             curve(error, rows, "s", "trained_error", color="0.15", marker="s", label="trained")
+        if study.settings["trials"]:
+            marks: dict[str, Any] = {"marker": "*", "markersize": 9, "linestyle": "", "zorder": 3}
+            curve(error, rows, "s", "trial_error", False, color=colour(4), label="trials", **marks)
         s = study.summary["recommended"][name]["s"]
         error.axvline(s, linestyle=":", label=f"recommended: s = {s:g}", **GUIDE)
         finish(error, title=f"{label}: held-out error", xlabel="s", ylabel="share of the variance")

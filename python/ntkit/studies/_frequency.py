@@ -1,7 +1,7 @@
 """Finds the activation frequency s that suits a signal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ntkit.arrays import Array
 from ntkit.errors import NTKValueError, require_count, require_number
 from ntkit.kernel.operator import Kernel
 from ntkit.networks.factories import Factory
-from ntkit.progress import ProgressOption
+from ntkit.progress import Progress, ProgressOption, reporting, share_of
 from ntkit.solvers.eigh import require_solver_memory
 from ntkit.solvers.modes import Modes
 from ntkit.solvers.smallest import min_eigenvalue
@@ -34,6 +34,7 @@ from ntkit.studies.runs import (
     smallest_columns,
     sweep,
 )
+from ntkit.studies.trials import USELESS, Outcome, run_trial, search
 
 _LEAST_POINTS, _CANDIDATES = 8, 10
 _RIDGES = tuple(10 ** (-k / 2) for k in range(4, 21))  # Over λ_max.
@@ -54,6 +55,7 @@ def frequency(
     init: str = "siren",
     bias: bool = True,
     model: Factory | None = None,
+    trials: bool = True,
     train: bool = False,
     steps: int = 500,
     learning_rate: float = 1e-3,
@@ -63,22 +65,26 @@ def frequency(
     progress: ProgressOption = None,
     cache: Cache = None,
 ) -> Study:
-    """Sweeps s, and recommends the one at which the kernel predicts the least held-out error.
+    """Recommend the s with which a network trains to the least held-out error on a signal.
 
-    The prediction is the linearised network's, with the ridge that leave-one-out error on the
-    training points prefers. y is first given mean zero and unit variance, so errors are shares of
-    its variance.
+    For every s the initial kernel predicts that error, by regression with the ridge that
+    leave-one-out error on the training points prefers. Its choice is usually too high, so a few
+    trials of real training go on from there. y is first given mean zero and unit variance, so
+    errors are shares of its variance.
 
     Args:
         x, y: The points, best within [−1, 1], and the signal's values there.
         s: The values to try. By default ten, from 1 to the most that the points can show.
         held_out: The share of the points, drawn anew for each seed, that judge the fit.
-        train: Whether also to train each network, by `steps` steps of Adam.
+        trials: Whether to run those trials. Without them, the kernel's choice is recommended.
+        train: Whether to check the recommendation, by training every candidate in full.
+        steps, learning_rate: The full-batch Adam training that the recommendation is for.
 
     Returns:
-        A run for each activation, s and seed. `summary["recommended"]` has, by activation, `s` and
-        its `predicted_error`; with `train`, also its `trained_error`, and `best_trained_s` with
-        `best_trained_error`.
+        A run for each activation, s and seed. `summary["recommended"]` has, by activation, `s`, its
+        `predicted_error` and `trial_error`, and the kernel's own choice `kernel_s`. With `train` it
+        also has the `trained_error` of `s`, and `best_trained_s` with `best_trained_error`. A run's
+        `trial_error` is that of its last trial, or NaN, and `trial_steps` counts all its trials'.
     """
     where = chosen_device("frequency", device)
     points, values = (tensor.to(where) for tensor in as_signal(x, y, "frequency"))
@@ -95,10 +101,16 @@ def frequency(
     def prepare(seed: int, s: float, activation: str) -> Case:
         return Case(families.build(activation, seed, points, hidden, values, s=s), points, values)
 
-    def measure(run: Case, seed: int, s: float, activation: str) -> list[Row]:
+    def split(seed: int) -> tuple[Tensor, Tensor]:
         order = torch.from_numpy(np.random.default_rng(seed).permutation(len(points))).to(where)
-        test, rest = order[:tested], order[tested:]
-        response = waves.response(Kernel(run.network, points, outputs="trace"))
+        return order[tested:], order[:tested]
+
+    def measure(run: Case, seed: int, s: float, activation: str) -> list[Row]:
+        rest, test = split(seed)
+        kernel = Kernel(run.network, points, outputs="trace")
+        # The matrix is quicker than products with so many waves, and here it fits in the memory
+        # that the regression needs anyway.
+        response = waves.response(kernel.dense() if 2 * tested <= len(points) else kernel)
         row = {"activation": activation, "s": s, "seed": seed, **_predict(run, rest, test)}
         if train:
             train_with_adam(run.network, points[rest], values[rest], steps, learning_rate)
@@ -106,13 +118,29 @@ def frequency(
             row["trained_loss"] = loss_of(run.network, points[rest], values[rest])
         return [row | dict(zip(map(response_column, waves.cycles), response, strict=True))]
 
-    training = {"train": bool(train)} | (
-        {"steps": steps, "learning_rate": learning_rate} if train else {}
-    )
-    axes: dict[str, Any] = {"seed": each, "s": candidates, "activation": families.names}
-    runs = sweep("frequency", axes, prepare, measure, (tested, training), cache, progress)
+    def try_out(activation: str, s: float, length: int) -> list[Row]:
+        def trial(run: Case, seed: int, **_: object) -> list[Row]:
+            return [run_trial(run.network, points, values, *split(seed), length, learning_rate)]
 
-    recommended = {name: _choice(rows) for name, rows in grouped(runs, "activation").items()}
+        own: dict[str, Any] = {"seed": each, "s": [s], "activation": [activation]}
+        method = ("trial", tested, length, learning_rate)
+        return sweep("frequency", own, prepare, trial, method, cache, False)
+
+    trials = bool(trials) and len(candidates) > 1
+    schedule = {"steps": steps, "learning_rate": learning_rate}
+    training = {"train": bool(train)} | (schedule if train else {})
+    axes: dict[str, Any] = {"seed": each, "s": candidates, "activation": families.names}
+    recommended, stages = {}, 1 + trials * len(families.names)
+    with reporting(progress, "frequency") as report:
+        first = share_of(report, 0, stages) or False
+        runs = sweep("frequency", axes, prepare, measure, (tested, training), cache, first)
+        for stage, (name, rows) in enumerate(grouped(runs, "activation").items(), 1):
+            choice = _kernels_choice(rows)
+            if trials:
+                own_report = share_of(report, stage, stages)
+                choice |= _trials_choice(rows, choice["s"], steps, try_out, own_report)
+            recommended[name] = _with_errors(choice, rows)
+
     summary = {"recommended": recommended, "cycles": waves.cycles, "power": waves.power(values)}
     settings = {
         "n": len(points),
@@ -120,7 +148,9 @@ def frequency(
         "held_out": held_out,
         **families.settings(widths=hidden),
         "s": candidates,
+        "trials": trials,
         **training,
+        **(schedule if trials else {}),
         "seeds": each,
         "device": str(where),
     }
@@ -165,12 +195,12 @@ def _predict(run: Case, rest: Tensor, test: Tensor) -> Row:
     network, x, y = run
     assert y is not None
     kernel, wanted = Kernel(network, x[rest]), y - network(x).detach()
-    modes, targets = Modes.of(kernel.dense(), 0.0), wanted[rest].reshape(-1, 1)
+    modes, targets = Modes.of(kernel.dense(), 0.0), wanted[rest].flatten()
     largest, smallest = float(modes.values[-1]), min_eigenvalue(kernel)
     if largest == 0:
         raise NTKValueError("frequency: the kernel is zero, so the network cannot learn.")
     weights = 1 / (modes.values + largest * x.new_tensor(_RIDGES)[:, None])
-    alphas = modes.scale(weights, targets)[:, :, 0]
+    alphas = (weights * (targets @ modes.vectors)) @ modes.vectors.T  # A row for each ridge.
     # Leaving row i out changes its fit by α_i / ((K + ridge I)⁻¹)_ii.
     best = int((alphas / (weights @ modes.vectors.square().T)).square().sum(1).argmin())
     moves = Kernel(network, x[test]).cross(kernel) @ alphas[best]
@@ -183,32 +213,70 @@ def _predict(run: Case, rest: Tensor, test: Tensor) -> Row:
     }
 
 
-def _choice(rows: list[Row]) -> dict[str, float]:
-    def means(column: str) -> dict[float, float]:
-        found = {s: np.mean([row[column] for row in own]) for s, own in grouped(rows, "s").items()}
-        return {s: math.inf if math.isnan(mean) else float(mean) for s, mean in found.items()}
+def _mean(rows: list[Row], column: str) -> float:
+    """Average a column over the seeds. A run that diverged makes the mean infinite."""
+    mean = float(np.mean([row[column] for row in rows]))
+    return math.inf if math.isnan(mean) else mean
 
-    predicted = means("predicted_error")
-    s = min(predicted, key=predicted.__getitem__)
-    choice = {"s": s, "predicted_error": predicted[s]}
+
+def _best_s(rows: list[Row], column: str) -> float:
+    by_s = grouped(rows, "s")
+    return min(by_s, key=lambda s: _mean(by_s[s], column))
+
+
+def _kernels_choice(rows: list[Row]) -> dict[str, float]:
+    errors = {row["predicted_error"] for row in rows}
+    if len(grouped(rows, "s")) > 1 and len(errors) <= len(grouped(rows, "seed")):
+        raise NTKValueError(
+            "frequency: s makes no difference to this model. Do its stored weights replace "
+            "what s sets?"
+        )
+    return dict.fromkeys(("s", "kernel_s"), _best_s(rows, "predicted_error"))
+
+
+def _trials_choice(
+    rows: list[Row],
+    start: float,
+    steps: int,
+    try_out: Callable[[str, float, int], list[Row]],
+    report: Progress,
+) -> dict[str, float]:
+    """Search by trials from `start`, and add their results to one activation's rows."""
+    by_s = grouped(rows, "s")
+    for row in rows:
+        row |= {"trial_error": math.nan, "trial_steps": 0}
+
+    def trial(s: float, length: int) -> Outcome:
+        results = try_out(rows[0]["activation"], s, length)
+        for row, result in zip(by_s[s], results, strict=True):
+            row["trial_error"] = result["error"]
+            row["trial_steps"] += result["steps"]
+        if report:  # The total is not known ahead, and is usually under two full trainings.
+            report(-math.expm1(-len(by_s) * _mean(rows, "trial_steps") / steps))
+        return Outcome(_mean(results, "error"), _mean(results, "loss"))
+
+    s, error = search(list(by_s), start, steps, trial)
+    return {"s": s, "trial_error": error}
+
+
+def _with_errors(choice: dict[str, float], rows: list[Row]) -> dict[str, float]:
+    by_s = grouped(rows, "s")
+    choice = choice | {"predicted_error": _mean(by_s[choice["s"]], "predicted_error")}
     if "trained_error" in rows[0]:
-        trained = means("trained_error")
-        best = min(trained, key=trained.__getitem__)
-        choice["trained_error"] = trained[s]
-        choice |= {"best_trained_s": best, "best_trained_error": trained[best]}
+        best = _best_s(rows, "trained_error")
+        choice["trained_error"] = _mean(by_s[choice["s"]], "trained_error")
+        choice |= {"best_trained_s": best, "best_trained_error": _mean(by_s[best], "trained_error")}
     return choice
 
 
 def _notes(recommended: dict[str, Any], candidates: list[float], runs: list[Row]) -> list[str]:
     notes = []
     for name, choice in recommended.items():
-        errors = {row["predicted_error"] for row in runs if row["activation"] == name}
-        if len(candidates) > 1 and len(errors) <= len(grouped(runs, "seed")):
-            raise NTKValueError(
-                "frequency: s makes no difference to this model. Do its stored weights replace "
-                "what s sets?"
+        if choice.get("trial_error") == math.inf:
+            notes.append(
+                f"{name}: every trial diverged, so s is the kernel's. Lower learning_rate."
             )
-        if choice["predicted_error"] > 0.9:
+        elif choice.get("trial_error", choice["predicted_error"]) > USELESS:
             notes.append(f"{name}: no s predicts much better than the mean, so the choice is weak.")
         elif choice["s"] in (candidates[0], candidates[-1]):
             notes.append(f"{name}: the best s is at an end of the sweep. Try values beyond it.")

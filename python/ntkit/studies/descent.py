@@ -29,7 +29,13 @@ def descend(
 
 
 def train_with_adam(network: nn.Module, x: Tensor, y: Tensor, steps: int, rate: float) -> None:
-    """Train the network in place with Adam.
+    """Train the network in place, by all the steps of `adam_steps`."""
+    for _ in adam_steps(network, x, y, steps, rate):
+        pass
+
+
+def adam_steps(network: nn.Module, x: Tensor, y: Tensor, steps: int, rate: float) -> Iterator[int]:
+    """Train the network in place with Adam, and after each step yield how many have been taken.
 
     The rate falls to zero along half a cosine, so that the final loss is no matter of luck.
     """
@@ -38,3 +44,4 @@ def train_with_adam(network: nn.Module, x: Tensor, y: Tensor, steps: int, rate: 
     )
     for step in descend(network, x, y, optimiser, steps):
         optimiser.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
+        yield step

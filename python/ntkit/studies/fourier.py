@@ -39,7 +39,7 @@ class Waves(NamedTuple):
         vectors = torch.cat([window * phases.cos(), window * phases.sin()], 2)
         return Waves([int(k) for k in cycles], vectors / vectors.square().sum((0, 2), True).sqrt())
 
-    def response(self, kernel: Kernel) -> list[float]:
+    def response(self, kernel: Kernel | Tensor) -> list[float]:
         """Return vᵀ K v for each frequency's waves v. Gradient descent learns v at that rate."""
         images = (kernel @ self.vectors.flatten(1)).view_as(self.vectors)
         return (images * self.vectors).sum((0, 2)).tolist()
