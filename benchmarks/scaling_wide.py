@@ -1,6 +1,6 @@
 """Prints the table in docs/studies.md of λ_min at N = 500, as n₁ grows to 65,536.
 
-It needs about 4 GB. Give it a file name to keep finished runs there, and to resume from them.
+It needs about 6 GB. Give it a file name to keep finished runs there, and to resume from them.
 """
 
 import sys
@@ -12,7 +12,7 @@ from ntkit import studies
 from ntkit.io.journal import Journal
 
 N, WIDTHS = 500, (1024, 4096, 16384, 65536)
-NETWORKS = (("cos", 5, "he"), ("cos", 3, "he"), ("relu", 1, "he"), ("cos", 5, "unit"))
+NETWORKS = (("cos", 5, "he", 2), ("cos", 5, "unit", 1))  # Each ends with its number of seeds.
 
 
 def main() -> None:
@@ -20,8 +20,8 @@ def main() -> None:
     columns = ["Network", *(f"n₁ = {width:,}" for width in WIDTHS), "Exponent", "Last step's"]
     columns += ["a + b n₁", "Misfit: line, power law", "Predicted / measured"]
     print(f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", sep="\n")
-    for name, s, init in NETWORKS:
-        options = {"activations": name, "s": s, "init": init, "seeds": 2, "cache": cache}
+    for name, s, init, seeds in NETWORKS:
+        options = {"activations": name, "s": s, "init": init, "seeds": seeds, "cache": cache}
         study = studies.scaling(samples=N, ratio=[width / N for width in WIDTHS], **options)
         means = [np.mean([r["lambda_min"] for r in study.runs if r["width"] == w]) for w in WIDTHS]
         fit, line, ratios = (study.summary[k][name] for k in ("exponents", "lines", "predictions"))
