@@ -1,4 +1,4 @@
-"""What `ntkit study` prints."""
+"""Formats a study's summary as the table that `ntkit study` prints."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ Lines = Iterator[Sequence[str]]
 
 def table(study: Study, files: Sequence[Path]) -> str:
     lines = {
+        "paper": _paper,
         "scaling": _scaling,
         "assumptions": _assumptions,
         "memorization": _memorization,
@@ -36,10 +37,41 @@ def _exponent(fit: dict[str, Any] | None) -> str:
     return f"{fit['value']:.2f} [{bounds}]"
 
 
+def _known(template: str, values: dict[str, float]) -> str:
+    """Fill the template, or give a dash if a value that it shows is NaN."""
+    missing = any(math.isnan(value) and f"{{{key}:" in template for key, value in values.items())
+    return "-" if missing else template.format(**values)
+
+
 def _scaling(summary: dict[str, Any]) -> Lines:
-    yield "activation", "exponent of λ_min [95%]", "runs used"
+    more = "a + b n", "misfit: line, power law", "predicted / measured"
+    yield "activation", "exponent of λ_min [95%]", "runs used", *more
     for name, fit in summary["exponents"].items():
-        yield name, _exponent(fit), f"{fit['used']} of {fit['used'] + fit['left_out']}"
+        line, ratios = summary["lines"][name], summary["predictions"][name]
+        yield (
+            name,
+            _exponent(fit),
+            f"{fit['used']} of {fit['used'] + fit['left_out']}",
+            _known("{offset:.4g} {slope:+.4g} n", line),
+            _known("{misfit:.1%}, {power_law_misfit:.1%}", line),
+            _known("{least:.2f} to {most:.2f}", ratios),
+        )
+
+
+def _paper(summary: dict[str, Any]) -> Lines:
+    yield "part", "series", "N", "width", "published", "our mean", "over the seeds", "ratio"
+    for point in summary["points"]:
+        yield (
+            point["part"],
+            point["series"],
+            *(_grouped_digits(point[key]) for key in ("n", "width", "published", "mean")),
+            f"{_grouped_digits(point['least'])} to {_grouped_digits(point['most'])}",
+            f"{point['ratio']:.3g}",
+        )
+
+
+def _grouped_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else _number(value)
 
 
 def _assumptions(summary: dict[str, Any]) -> Lines:

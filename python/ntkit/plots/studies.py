@@ -1,4 +1,4 @@
-"""The figures of `ntkit study`, one function for each. `caption` names the user's file."""
+"""Draws the figures of `ntkit study`, with a function for each. `caption` names the user's file."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _THIN: dict[str, Any] = {"band": False, "marker": "", "linewidth": 1.1}
 
 
 def _families(study: Study) -> Iterator[tuple[str, str, str, list[Row]]]:
-    """Each one's name, label, colour and runs."""
+    """Yield the name, legend label, colour and runs of each network that the study compares."""
     frequencies = study.settings["s"]
     for index, (name, rows) in enumerate(grouped(study.runs, "activation").items()):
         s = frequencies[name] if isinstance(frequencies, dict) else None
@@ -56,6 +56,11 @@ def scaling(study: Study, caption: str | None) -> Figure:
     for axes, (name, label, own, rows) in zip(grid.flat, families, strict=True):
         fit = study.summary["exponents"][name]
         curve(axes, rows, "width", "lambda_min", color=own, label=f"{_LAMBDA_MIN}, {_slope(fit)}")
+        if any(row["predicted_lambda_min"] > 0 for row in rows):
+            style: dict[str, Any] = {"marker": "x", "markersize": 6, "linestyle": "", "color": "k"}
+            meaning = "predicted by the mean kernel"
+            curve(axes, rows, "width", "predicted_lambda_min", False, label=meaning, **style)
+        _fitted_line(axes, rows, study.summary["lines"][name])
         bounds = {
             "upper_bound": ("--", "above: least diagonal entry"),
             "lower_bound": (":", "below: sum over layers"),
@@ -69,6 +74,15 @@ def scaling(study: Study, caption: str | None) -> Figure:
         left_out = f" ({fit['left_out']} of {len(rows)} runs left out)" * (fit["left_out"] > 0)
         finish(axes, title=label + left_out, xlabel=_WIDTH, ylabel=_LAMBDA_MIN)
     return figure
+
+
+def _fitted_line(axes: Axes, rows: list[Row], line: dict[str, float]) -> None:
+    if not math.isnan(line["slope"]):
+        measured = [row["width"] for row in rows if row["lambda_min"] > 0]
+        widths = np.geomspace(min(measured), max(measured), 50)
+        values = line["offset"] + line["slope"] * widths
+        label = f"fit: {line['offset']:.3g} {line['slope']:+.3g} n"
+        axes.plot(widths, np.where(values > 0, values, np.nan), "k", linewidth=0.8, label=label)
 
 
 def _reference_slopes(axes: Axes, rows: list[Row]) -> None:
@@ -137,6 +151,9 @@ def frequency(study: Study, caption: str | None) -> Figure:
         curve(error, rows, "s", "predicted_error", color=own, label="predicted by the kernel")
         if study.settings["train"]:
             curve(error, rows, "s", "trained_error", color="0.15", marker="s", label="trained")
+        if study.settings["trials"]:
+            marks: dict[str, Any] = {"marker": "*", "markersize": 9, "linestyle": "", "zorder": 3}
+            curve(error, rows, "s", "trial_error", False, color=colour(4), label="trials", **marks)
         s = study.summary["recommended"][name]["s"]
         error.axvline(s, linestyle=":", label=f"recommended: s = {s:g}", **GUIDE)
         finish(error, title=f"{label}: held-out error", xlabel="s", ylabel="share of the variance")
