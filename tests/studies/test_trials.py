@@ -82,3 +82,15 @@ def test_trials_that_all_diverge_leave_the_kernels_choice():
     study = studies.frequency(X, Y, **OPTIONS | {"steps": 10}, learning_rate=1e200)
     choice = study.summary["recommended"]["cos"]
     assert choice["s"] == choice["kernel_s"] and "every trial diverged" in study.notes[0]
+
+
+@pytest.mark.parametrize("schedule", [{"learning_rate": 100}, {"learning_rate": 1e-9}])
+def test_trials_that_fail_on_a_learnable_signal_blame_the_schedule(schedule):
+    (note,) = studies.frequency(X, Y, **OPTIONS | {"steps": 10}, **schedule).notes
+    assert "no trial did much better" in note and "learning_rate" in note
+
+
+def test_trials_that_fail_on_noise_do_not_blame_the_schedule():
+    noise = np.random.default_rng(0).standard_normal(len(X))
+    (note,) = studies.frequency(X, noise, **OPTIONS | {"steps": 10, "seeds": 3}).notes
+    assert "no s predicts much better than the mean" in note

@@ -269,12 +269,22 @@ def _with_errors(choice: dict[str, float], rows: list[Row]) -> dict[str, float]:
     return choice
 
 
+def _least_predicted(runs: list[Row], activation: str) -> float:
+    by_s = grouped(grouped(runs, "activation")[activation], "s")
+    return min(_mean(rows, "predicted_error") for rows in by_s.values())
+
+
 def _notes(recommended: dict[str, Any], candidates: list[float], runs: list[Row]) -> list[str]:
     notes = []
     for name, choice in recommended.items():
         if choice.get("trial_error") == math.inf:
             notes.append(
                 f"{name}: every trial diverged, so s is the kernel's. Lower learning_rate."
+            )
+        elif choice.get("trial_error", 0) > USELESS >= _least_predicted(runs, name):
+            notes.append(
+                f"{name}: the kernel can fit this signal, but no trial did much better than the "
+                "mean, so the choice is weak. Lower learning_rate, or raise steps."
             )
         elif choice.get("trial_error", choice["predicted_error"]) > USELESS:
             notes.append(f"{name}: no s predicts much better than the mean, so the choice is weak.")
