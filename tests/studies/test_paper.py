@@ -119,3 +119,9 @@ def test_a_real_point_is_the_run_that_scaling_makes():
 def test_bad_input(options, message):
     with pytest.raises(ntkit.NTKError, match=message):
         studies.paper(**options)
+
+
+@pytest.mark.parametrize(("part", "source"), [("relu", "2012.11654"), ("8N", "2402.04783")])
+def test_the_figure_credits_the_paper_that_its_points_are_from(miniature, part, source):
+    figure = paper_figure(studies.paper(parts=part, seeds=1), None)
+    assert source in figure.texts[0].get_text()

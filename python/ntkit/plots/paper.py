@@ -28,7 +28,8 @@ def paper_figure(study: Study, caption: str | None) -> Figure:
     ]
     shown = [(draw, title, rows) for draw, title, rows in wanted if rows]
     columns = 2 if len(shown) == 4 else min(len(shown), 3)
-    title = "Our runs (lines) and the published points (◇) of arXiv 2402.04783"
+    source = "2012.11654" if set(by_part) == {"relu"} else "2402.04783"
+    title = f"Our runs (lines) and the published points (◇) of arXiv {source}"
     figure, grid = panels(-(-len(shown) // columns), columns, title)
     for axes, (draw, title, rows) in zip(grid.flat, shown, strict=False):
         draw(axes, rows, title)
