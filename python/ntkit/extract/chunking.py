@@ -124,7 +124,7 @@ class _Chunks:
         del run
         footprint = Footprint(limit=0.8 * working_budget(batch.device))
         with suppress(TooLarge, ModelFailure, RuntimeError), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # From torch's own first use.
+            warnings.filterwarnings("ignore", ".*torch.jit.script")  # From torch's own first use.
             with forward_ad.dual_level():
                 for name, parameter, _, _ in self._values:
                     own = stand_ins.of(parameter).requires_grad_(False)

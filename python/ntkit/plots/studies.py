@@ -81,7 +81,8 @@ def _fitted_line(axes: Axes, rows: list[Row], line: dict[str, float]) -> None:
         measured = [row["width"] for row in rows if row["lambda_min"] > 0]
         widths = np.geomspace(min(measured), max(measured), 50)
         values = line["offset"] + line["slope"] * widths
-        label = f"fit: {line['offset']:.3g} {line['slope']:+.3g} n"
+        sign = "−" if line["slope"] < 0 else "+"
+        label = f"fit: {line['offset']:.3g} {sign} {abs(line['slope']):.3g} n"
         axes.plot(widths, np.where(values > 0, values, np.nan), "k", linewidth=0.8, label=label)
 
 
