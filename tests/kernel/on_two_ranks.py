@@ -57,6 +57,16 @@ for name in ("deep sdf", "hash grid", "experts"):
         wild_zoo.MODELS[name][0](), x[x[:, 0].argsort()], 20
     )  # One rank never meets one expert.
 
+
+def weighted(x, gain):
+    return net(x) * gain
+
+
+gains, own = points(90, 1, seed=1), (slice(31), slice(31, None))[RANK]
+shard = ntkit.Kernel(weighted, ntkit.Inputs(x[own], gains[own]), outputs="trace", group=WORLD)
+assert_close(shard.dense(), (ntkit.ntk(net, x, outputs="trace") * gains * gains.T)[own])
+fails_everywhere(lambda: ntkit.Kernel(net, x, group=WORLD, independent=False), "interact")
+
 shard = ntkit.Kernel(net, x[RANK::2], group=WORLD)
 fails_everywhere(lambda: ntkit.Kernel(net, x / RANK, group=WORLD), "infinity in row 0")
 fails_everywhere(

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from ntkit.errors import NTKError
 from ntkit.extract.batch import Batch
 from ntkit.extract.graph.forward import ModelFailure, Runner
-from ntkit.torch_internals import is_transformed, results_of, trees, unobserved
+from ntkit.torch_internals import as_leaf, is_transformed, results_of, trees, unobserved
 
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 _CUTS = {
@@ -132,7 +132,7 @@ class _Recording(_Follower):
 def _kept(tensor: Tensor) -> Tensor:
     """Return a result to keep. One from inside a torch.func transform cannot outlive it."""
     if not is_transformed(tensor):
-        return unobserved(lambda t: t.detach().requires_grad_(t.requires_grad), tensor)
+        return unobserved(lambda t: as_leaf(Tensor, t.detach(), t.requires_grad), tensor)
     one = partial(torch.ones, (), dtype=tensor.dtype, device=tensor.device)
     return unobserved(lambda shape: one().expand(shape), tensor.shape)
 
