@@ -53,6 +53,11 @@ class Ranks:
 ALONE = Ranks()
 
 
+# If one of gloo's threads were the last to hold a collective, it would need the GIL to free its
+# tensors. `destroy_process_group` can join that thread while it holds the GIL, and would then hang.
+_LAST_WORK: list[object] = []
+
+
 class _Group(Ranks):
     def __init__(self, group: Any) -> None:
         # Held weakly, so that destroying the group ends its threads. Those of gloo abort the
@@ -87,12 +92,15 @@ class _Group(Ranks):
         values: list[Any] = [None] * self.size
         with self._contact():
             distributed.all_gather_object(values, value, self._group)
+        self.sum(torch.zeros(1, device="cpu"))  # So that the last collective is one that we hold.
         return values
 
     def _exchange(self, collective: Any, tensor: Tensor, **options: int) -> Tensor:
         own = tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
         with self._contact():
-            collective(own, group=self._group, **options)
+            work = collective(own, group=self._group, async_op=True, **options)
+            work.wait()
+        _LAST_WORK[:] = [work]
         return own.to(tensor.device)
 
     def _share(self, error: Exception | None) -> None:

@@ -89,7 +89,6 @@ with ntkit.memory_budget(3e4):  # In the middle of a solver, when its factors ar
 net.layers[0].bias.data += RANK
 fails_everywhere(lambda: ntkit.top_eigenpairs(shard, 2), "has changed")
 print(f"rank {RANK} is done\n", end="", flush=True)
-distributed.barrier()  # This lets gloo's threads free their tensors, for which they need the GIL.
 WORLD = None
 gc.collect()
 distributed.destroy_process_group()

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -93,7 +92,4 @@ def _ranks() -> Iterator["Ranks"]:
     try:
         yield ranks_of(distributed.group.WORLD)
     finally:
-        # Gloo's destructor holds the GIL while it joins its threads, one of which may still need
-        # the GIL to free the last collective's tensor. A barrier could hang after an interrupt.
-        time.sleep(0.2)
         distributed.destroy_process_group()
