@@ -15,8 +15,10 @@ def start(device, tmp_path, monkeypatch):
     def only_there(real):
         def collective(tensor, **options):
             assert tensor.device == device, "a host tensor was given to the group"
-            real(on_host := tensor.cpu(), **options)
+            work = real(on_host := tensor.cpu(), **options)
+            work.wait()
             tensor.copy_(on_host)
+            return work
 
         return collective
 
