@@ -79,7 +79,6 @@ class Extractor:
         self.factor_dtype = self.dtype
         if factor_dtype is not None:
             self.factor_dtype = as_dtype(factor_dtype, "ntk", "factor_dtype")
-        self.outputs = None if self._chain is None else self._chain[-1].fan_out
         self._convert = any(p.dtype.to_real() != self.factor_dtype for p in own.values())
         self._values: Values = {}
         modules = model.modules() if isinstance(model, nn.Module) and not self._chain else ()
@@ -91,6 +90,10 @@ class Extractor:
     @property
     def is_chain(self) -> bool:
         return self._chain is not None
+
+    @property
+    def outputs(self) -> int | None:
+        return None if self._chain is None else self._chain[-1].fan_out
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """List the model's dense parameters and buffers, as far as they are known."""
@@ -124,7 +127,7 @@ class Extractor:
                     f"{parameter.device}. Move them to one device."
                 )
         if batch.call is not None:  # A chain was recognised from a call with one tensor.
-            self._chain = self.outputs = None
+            self._chain = None
             for label, tensor in batch.labelled:
                 if depends_on(tensor, lambda leaf: self.selection.includes(leaf, True)):
                     warn(

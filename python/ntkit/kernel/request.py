@@ -18,9 +18,8 @@ from ntkit.kernel.gram import REDUCTIONS, Gram, dense_shape
 from ntkit.memory import return_freed_memory
 from ntkit.progress import ProgressOption, reporting, share_of
 
-_SMALL_KERNEL = (
-    2**22
-)  # Entries. A larger one is not summed over groups, as that takes a second one.
+# Entries. A larger kernel is not summed over groups of outputs, as that takes a second one.
+_SMALL_KERNEL = 2**22
 
 
 class Request:

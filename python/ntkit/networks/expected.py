@@ -21,7 +21,7 @@ from ntkit.arrays import Array, as_tensor, dtype_name, like, require_finite, wor
 from ntkit.errors import NTKTypeError, NTKValueError, require_choice, require_count, require_number
 from ntkit.memory import require_memory
 from ntkit.networks.activations import ACTIVATIONS
-from ntkit.networks.initialisations import INITIALISATIONS
+from ntkit.networks.initialisations import INITIALISATIONS, weight_variance
 
 CLOSED_FORMS = ("cos", "sin", "relu")
 _CALLER = "expected_ntk"
@@ -139,7 +139,7 @@ def _block(
     for depth, (fan_in, units) in enumerate(pairwise(widths[:-1])):
         # The mean squares of s times the weights' share of the preactivations, and s times the
         # bias's largest value.
-        squares = norms.times(s * s * _variance(init, fan_in, s, first=depth == 0))
+        squares = norms.times(s * s * weight_variance(init, fan_in, s, first=depth == 0))
         reach = s / math.sqrt(fan_in) if bias else 0.0
         if activation == "relu":
             variance = reach * reach / 3
@@ -151,17 +151,10 @@ def _block(
             else:  # Normal weights give normal sums, and so nearly do many uniform ones.
                 gaps = _Four(*(-torch.expm1(-m / 2) for m in squares))
             values, product, slopes = _through_wave(_with_bias(gaps, reach), activation)
-        gain = units * s * s * _variance(init, units, s, first=False)
+        gain = units * s * s * weight_variance(init, units, s, first=False)
         kernel = units * product + float(bias) + gain * slopes * kernel
         norms = values.times(units)
     return kernel
-
-
-def _variance(init: str, fan_in: int, s: float, first: bool) -> float:
-    """Return the variance of the weights that `draw_layer` gives such a layer."""
-    if init == "siren":
-        return 1 / (3 * fan_in**2) if first else 2 / fan_in / s / s
-    return {"he": 2 / fan_in, "lecun": 1 / fan_in, "unit": 1.0}[init]
 
 
 def _squared_norms(x1: Tensor, x2: Tensor) -> _Four:
