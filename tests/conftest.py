@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from ntkit.backend import cpu
+from ntkit.kernel import direct
 
 settings.register_profile(
     "seeded",
@@ -24,6 +25,24 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _functions_take_the_graph_route(request, monkeypatch):
+    """Tests write `lambda x: net(x)` to have a chain's graph read, which `ntk` would see through.
+    Those that are about just that ask for `functions_recognised`."""
+    known_chain = direct.known_chain
+
+    def of_modules_alone(model):
+        return known_chain(model) if isinstance(model, torch.nn.Module) else None
+
+    if "functions_recognised" not in request.fixturenames:
+        monkeypatch.setattr(direct, "known_chain", of_modules_alone)
+
+
+@pytest.fixture
+def functions_recognised():
+    """Lets `ntk` sweep a function that is a plain chain, as it does outside the tests."""
+
+
 @pytest.fixture(params=ISAS)
 def isa(request, monkeypatch):
     """Each instruction set that this machine can run."""
@@ -42,7 +61,7 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(params=["sweep", "capture"])
 def route(request):
-    """Wraps an MLP so that it takes each route to factors: a function is never swept."""
+    """Wraps an MLP so that it takes each route to factors: here a function is never swept."""
     return (lambda net: net) if request.param == "sweep" else (lambda net: lambda x: net(x))
 
 

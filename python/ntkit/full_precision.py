@@ -44,6 +44,11 @@ class _Switches:
         finally:  # Again, since Ctrl-C may have cut the first time short.
             self._release(token)
 
+    def are_full(self) -> bool:
+        """Return whether the switches are at full precision by the user's own choice."""
+        with self._lock:
+            return self._before is None and not _products_are_lowered()
+
     def after_fork(self) -> None:
         """Release the switches in a child process, where the threads that held them are gone."""
         self._lock, self._holders = threading.Lock(), set()
@@ -85,11 +90,23 @@ def ordinary_torch(device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.inference_mode(False))
         if not torch.is_grad_enabled():
             stack.enter_context(torch.enable_grad())
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        if _is_autocast(device):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         if device.type != "cpu":  # Autograd's own thread for the device has no context at first.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         yield
+
+
+def unrounded(device: torch.device) -> AbstractContextManager[None]:
+    """Suspend autocast and TF32 for work that needs no graph. If both are off, this is free."""
+    if _SWITCHES.are_full() and not _is_autocast(device):
+        return nullcontext()
+    return ordinary_torch(device)
+
+
+def _is_autocast(device: torch.device) -> bool:
+    kind = device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
 def _products_are_lowered() -> bool:

@@ -18,6 +18,7 @@ from ntkit.errors import NTKMemoryError, NTKTypeError, NTKValueError
 
 # Asking the system takes as long as a small kernel does, so small requests are not checked.
 ALWAYS_FITS = 32 * 2**20
+_WORTH_TRYING = 2**31
 _HUGE_PAGE = 2 * 2**20
 _TRIM_FROM = 2**29
 _TRIM_BUDGETS_FROM = 2**22  # A smaller budget is lost in the interpreter's own noise.
@@ -61,6 +62,12 @@ def chosen_budget() -> float:
     return _BUDGET.get()
 
 
+def worth_trying(device: torch.device) -> int:
+    """Return the bytes that a caller may take without asking what is free, if it can recover from
+    `torch.OutOfMemoryError`. CUDA's allocator raises that, while a host may end the process."""
+    return _WORTH_TRYING if device.type == "cuda" else ALWAYS_FITS
+
+
 def require_memory(size: int, device: torch.device, what: str, remedy: str) -> None:
     """Raise unless `size` bytes are free on `device`. `what` opens the message."""
     if size <= ALWAYS_FITS:
@@ -75,7 +82,7 @@ def require_memory(size: int, device: torch.device, what: str, remedy: str) -> N
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Return an uninitialised float32 or float64 tensor, on huge pages if it is large."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE:
+    if size < _HUGE_PAGE or device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     if size >= _TRIM_FROM:  # What a capture's graph has freed would add to the peak.
         return_freed_memory()
@@ -118,7 +125,14 @@ def free_bytes(device: torch.device) -> int | None:
     library: Any = getattr(torch, device.type, None)
     if not hasattr(library, "mem_get_info"):
         return None
-    cached = library.memory_reserved(device) - library.memory_allocated(device)
+    if hasattr(library, "memory_stats_as_nested_dict"):  # Each of the two below flattens all this.
+        stats = library.memory_stats_as_nested_dict(device)
+        sizes = [
+            stats[f"{kind}_bytes"]["all"]["current"] for kind in ("reserved", "allocated") if stats
+        ]
+        cached = sizes[0] - sizes[1] if sizes else 0
+    else:
+        cached = library.memory_reserved(device) - library.memory_allocated(device)
     return library.mem_get_info(device)[0] + cached
 
 

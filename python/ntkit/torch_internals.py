@@ -184,6 +184,10 @@ def gradient_hooks(tensor: Tensor) -> Collection[Callable[..., Any]]:
     return hooks.values() if (hooks := tensor._backward_hooks) else ()
 
 
+# All that a trace can learn of a tensor, and last the table of its gradient hooks, if it has one.
+traits_of = operator.attrgetter("shape", "dtype", "device", "requires_grad", "_backward_hooks")
+
+
 def as_leaf(kind: type[Tensor], values: Tensor, requires_grad: bool) -> Tensor:
     """Wrap values in a class of tensor, without calling its constructor."""
     return Tensor._make_subclass(kind, values, requires_grad)

@@ -1,5 +1,6 @@
 """The `cpu` backend calls the native kernels. No other module imports their extension."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,7 @@ _DEEP = 48  # Columns of a left factor.
 _WIDEST_VECTOR = 1024  # A wider explicit gradient is read faster in place, by torch, than packed.
 
 
+@functools.cache
 def usable_isas() -> list[str]:
     """List the instruction sets that can run here, the fastest first."""
     return [name for name, usable in _native.isas().items() if usable]
@@ -80,10 +82,10 @@ class CpuBackend(Backend):
         if widen:
             out.copy_(total)
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         # Not torch's product, whose bits depend on the thread count and which Ctrl-C cannot stop.
-        out = allocate((left.shape[0], right.shape[0]), left.dtype, left.device)
-        a, b = left.numpy()[:, None], right.numpy()[:, None]
+        out = allocate((left.shape[0], right.shape[1]), left.dtype, left.device)
+        a, b = left.numpy()[:, None], right.numpy().T[:, None]
         only = (a[..., :0], b[..., :0], 1.0, a, b)  # (0 + 1) ∘ (A Bᵀ)
         _native.assemble([only], out.numpy()[:, None, :, None], False, self.isa, self._threads)
         return out

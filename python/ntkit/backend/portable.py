@@ -76,21 +76,27 @@ class Backend:
         (samples, outputs, units). Weights are (units, in), detached, and of x's dtype."""
         values, slopes = [], []
         for layer in layers:
-            x = self.multiply(x, layer.weight)
+            x = self.matmul(x, layer.weight.t())
             if layer.activation is not None:
                 x, slope = self.activate(layer, x)
-                slopes.append(slope.unsqueeze(1))
+                slopes.append(slope)
             elif layer.bias is not None:
                 x += layer.bias
             values.append(x)
 
+        # With one output the backprops stay matrices on the way, as even a view costs time.
         backprops: list[Tensor] = []
-        for layer in reversed(layers[1:]):
-            if backprops:
-                pulled = self.multiply(backprops[-1].flatten(0, 1), layer.weight.T)
-                backprops.append(pulled.unflatten(0, backprops[-1].shape[:2]).mul_(slopes.pop()))
-            else:  # The last layer's own backprops are the identity.
-                backprops.append((slopes.pop() * layer.weight).contiguous())
+        outputs = layers[-1].fan_out
+        for layer in layers[:0:-1]:
+            slope = slopes.pop() if outputs == 1 else slopes.pop().unsqueeze(1)
+            if not backprops:  # The last layer's own backprops are the identity.
+                pulled = (slope * layer.weight).contiguous()
+            elif outputs == 1:
+                pulled = self.matmul(pulled, layer.weight).mul_(slope)
+            else:
+                rows = self.matmul(pulled.flatten(0, 1), layer.weight)
+                pulled = rows.view(len(x), outputs, layer.fan_in).mul_(slope)
+            backprops.append(pulled.unsqueeze(1) if outputs == 1 else pulled)
         return values, backprops[::-1]
 
     def activate(self, layer: Layer, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,9 +108,9 @@ class Backend:
         values = activation.value(argument)
         return values, activation.slope(argument, values).mul_(layer.frequency)
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        """Return `left @ right.T` in new, contiguous memory."""
-        return left @ right.T
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return the product of two matrices in new, contiguous memory."""
+        return torch.mm(left, right)
 
 
 def is_thin(out: Tensor) -> bool:

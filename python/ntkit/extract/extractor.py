@@ -23,7 +23,6 @@ from ntkit.extract.graph.capture import capture, capture_output
 from ntkit.extract.graph.forward import ModelFailure, NeedsCopy, Runner, wrong_precision
 from ntkit.extract.graph.walk import depends_on
 from ntkit.extract.meter import OverBudget
-from ntkit.extract.modules import Changes
 from ntkit.extract.randomness import Draws
 from ntkit.extract.sandbox import BORROWERS, Sandbox, require_initialised, shielded
 from ntkit.extract.selection import Found, Params, Selection
@@ -35,7 +34,7 @@ from ntkit.torch_internals import require_essentials
 
 T = TypeVar("T")
 
-_WHOLE_SHARE = 0.75  # Of the memory budget, which also has to hold temporaries.
+WHOLE_SHARE = 0.75  # Of the memory budget, which also has to hold temporaries.
 # Measuring a few samples is worth its time only if a usual model's factors would be large. Such a
 # model takes so many bytes for a sample, or so many times the sample's own.
 _USUAL_BYTES, _USUAL_GROWTH = 2**15, 2**8
@@ -71,9 +70,8 @@ class Extractor:
         self._chain = None
         if own and trace:
             assert isinstance(model, nn.Module)
-            with ordinary_torch(next(iter(own.values())).device):
-                changes, ids = Changes(), set(map(id, own.values()))
-                self._chain = shielded(partial(recognise_chain, model, ids, changes), changes.undo)
+            recognised = recognise_chain(model)
+            self._chain = recognised and recognised.layers
 
         self.dtype = working_dtype(own.values()) if dtype is None else as_dtype(dtype, "ntk")
         self.factor_dtype = self.dtype
@@ -149,14 +147,14 @@ class Extractor:
         try:
             if chunk is None:
                 if (size := self._measured_per_sample(batch, evaluate)) and size * len(batch) > (
-                    _WHOLE_SHARE * working_budget(batch.device)
+                    WHOLE_SHARE * working_budget(batch.device)
                 ):
                     raise OverBudget(size * 2 // 3)  # Part of it is freed before the next chunk.
-                jacobian = evaluate(batch, _WHOLE_SHARE, False, lasting)
+                jacobian = evaluate(batch, WHOLE_SHARE, False, lasting)
         except OverBudget as over:
             per_sample = over.per_sample  # Leaving this block frees what was computed so far.
         if jacobian is None and not self.independent:
-            needed = per_sample * len(batch) / _WHOLE_SHARE
+            needed = per_sample * len(batch) / WHOLE_SHARE
             raise too_large(needed, "samples that interact, and so cannot be split,", batch.device)
         sandboxed = self.sandboxed if self._chain is None else None
         found = jacobian or in_chunks(evaluate, batch, per_sample, chunk, self.selection, sandboxed)
@@ -190,7 +188,7 @@ class Extractor:
                 return 0
             few = min(len(batch), 2)
             if 4 * few * each > budget > 2**22:  # Even these may be too many. A limit is slow.
-                limit = budget * (_WHOLE_SHARE if few == len(batch) else 0.5)
+                limit = budget * (WHOLE_SHARE if few == len(batch) else 0.5)
         footprint = Footprint(few, limit, ignored=sizes if few <= 2 else ())
 
         def measure() -> None:

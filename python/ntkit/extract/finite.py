@@ -13,6 +13,9 @@ from ntkit.errors import NTKValueError, warn
 from ntkit.jacobian.parts import Part
 from ntkit.jacobian.protocol import Held
 
+# On a device, factors up to this size are copied side by side, so that one reduction checks all.
+JOINED_BYTES = 2**26
+
 
 def require_finite_kernel(
     jacobian: Held, named: Iterable[tuple[str, Tensor]], dtype: torch.dtype
@@ -27,16 +30,58 @@ def require_finite_kernel(
     if not parts or jacobian.samples == 0:
         return
     squares, largest = _quick_sizes(jacobian.output, parts)
-    root = len(parts) * (1 + squares)
-    if not root * root < info.max / 2:
+    if not _is_small(len(parts), squares, info):
         if fault := _nonfinite_factor(jacobian):
             for name, tensor in named:
                 if jacobian.coverage[name] != "unused" and (own := nonfinite_rows(tensor.detach())):
                     raise NTKValueError(f"ntk: parameter '{name}' has {own}.")
             raise NTKValueError(f"ntk: {fault}.{_remedy(jacobian.dtype)}")
         _require_small_rows(jacobian, info.max / 2, dtype)
-    if not info.tiny / info.eps * (1 + squares) < largest < math.inf:
+    if not _is_large(largest, squares, info):
         _warn_of_underflow(parts, jacobian.dtype, dtype)
+
+
+def is_plainly_in_range(factors: list[Tensor], parts: int, witness: Tensor | None) -> bool:
+    """Return whether `require_finite_kernel` would find nothing, in the fewest operations.
+
+    `factors` are contiguous, (samples, outputs or 1, width), and make so many `parts`. The first
+    diagonal entry is at least the square of the `witness`'s first row, or with none, at least 1.
+    """
+    first = factors[0]
+    if first.is_cpu:
+        with np.errstate(all="ignore"):
+            squares = float(np.concatenate([_row_squares(t) for t in factors]).sum())
+            largest = 1.0 if witness is None else _row_squares(witness[:1]).item()
+    else:
+        if sum(t.nbytes for t in factors) > JOINED_BYTES:
+            joined = torch.stack([torch.linalg.vector_norm(t) for t in factors])
+        else:
+            joined = torch.cat(
+                [t if t.shape[1] == 1 else t.view(len(t), 1, -1) for t in factors], 2
+            )
+        norm = torch.linalg.vector_norm(joined)
+        if witness is None:
+            total, least = norm.item(), 1.0
+        else:
+            total, least = torch.stack([norm, torch.linalg.vector_norm(witness[0])]).tolist()
+        squares, largest = total * total, least * least
+    info = torch.finfo(first.dtype)
+    return _is_small(parts, squares, info) and _is_large(largest, squares, info)
+
+
+def _is_small(parts: int, squares: float, info: torch.finfo) -> bool:
+    root = parts * (1 + squares)
+    return root * root < info.max / 2
+
+
+def _is_large(largest: float, squares: float, info: torch.finfo) -> bool:
+    return info.tiny / info.eps * (1 + squares) < largest < math.inf
+
+
+def _row_squares(tensor: Tensor) -> Any:
+    """NumPy stays on one thread. Torch's OpenMP would hang in a forked child."""
+    rows = tensor.numpy().reshape(tensor.shape[0], 1, -1)
+    return (rows @ rows.swapaxes(1, 2)).ravel()
 
 
 def _layers_and_parts(jacobian: Held) -> list[tuple[str, Part]]:
@@ -55,10 +100,9 @@ def _quick_sizes(output: Tensor, parts: list[Part]) -> tuple[float, float]:
     tensors[id(output)] = output
     # One row of a tensor that repeats it is enough, since the bound is for each row.
     wanted = [t if t.stride(0) else t[:1] for t in tensors.values()]
-    if output.is_cpu:  # NumPy stays on one thread. Torch's OpenMP would hang in a forked child.
+    if output.is_cpu:
         with np.errstate(all="ignore"):
-            rows = [t.numpy().reshape(t.shape[0], 1, -1) for t in wanted]
-            squares = [(row @ row.swapaxes(1, 2)).ravel() for row in rows]
+            squares = list(map(_row_squares, wanted))
             total, firsts = float(np.concatenate(squares).sum()), [s.item(0) for s in squares]
     else:
         norms = [torch.linalg.vector_norm(t, dim=tuple(range(1, t.ndim))) for t in wanted]

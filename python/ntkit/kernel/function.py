@@ -8,6 +8,7 @@ import torch
 
 from ntkit.arrays import Array, Input, like
 from ntkit.extract.selection import Params
+from ntkit.kernel.direct import chain_kernel
 from ntkit.kernel.disk import write_kernel
 from ntkit.kernel.partial_file import checked_path
 from ntkit.kernel.request import Request
@@ -65,8 +66,12 @@ def ntk(
     >>> ntk(layer, torch.tensor([[1.0], [2.0]]), outputs="trace").tolist()
     [[4.0, 6.0], [6.0, 10.0]]
     """
-    path = checked_path(out) if isinstance(out, str | os.PathLike) else None
+    path = checked_path(out) if out is not None and isinstance(out, str | os.PathLike) else None
     inputs = {"x": x1} if x2 is None or x2 is x1 else {"x1": x1, "x2": x2}
+    if params is None and path is None and independent is True:
+        how = outputs, (dtype, factor_dtype), out, backend, progress
+        if (direct := chain_kernel(model, list(inputs.values()), *how)) is not None:
+            return direct if out is None else out
     request = Request(model, inputs, outputs, params, dtype, factor_dtype, backend, independent)
     if out is None:
         request.require_room()

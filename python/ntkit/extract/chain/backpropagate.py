@@ -30,6 +30,13 @@ def as_rows(layers: Sequence[Layer], batch: Batch) -> Batch:
     return batch if x is batch.tensors[0] else Batch.of(x, batch.name)
 
 
+def numbers_held(layers: Sequence[Layer]) -> int:
+    """Count the most that a sample takes at once: features, slopes and backprops."""
+    outputs = layers[-1].fan_out
+    inputs = sum([layer.fan_in for layer in layers])
+    return 2 * inputs + outputs * (1 + inputs - layers[0].fan_in)
+
+
 def backpropagate(
     layers: Sequence[Layer],
     batch: Batch,
@@ -40,11 +47,7 @@ def backpropagate(
     backend: Backend,
 ) -> tuple[list[Found], Tensor]:
     """Return each selected parameter's parts, and the output. `share` is of the memory budget."""
-    # The most that is held at once: features, slopes and backprops.
-    *hidden_layers, last = layers
-    held = sum(2 * layer.fan_in for layer in layers) + last.fan_out
-    held += last.fan_out * sum(layer.fan_out for layer in hidden_layers)
-    Meter(len(batch), dtype, batch.device, share).reserve(held)
+    Meter(len(batch), dtype, batch.device, share).reserve(numbers_held(layers))
     batch.require_finite()
     x, selected = batch.cast(dtype).tensors[0], set()
 

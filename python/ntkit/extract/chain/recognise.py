@@ -8,8 +8,11 @@ assumes.
 """
 
 import math
-from collections.abc import Callable, Collection
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,73 +21,141 @@ from torch.overrides import TorchFunctionMode
 
 from ntkit.arrays import on_host
 from ntkit.backend.portable import Layer
-from ntkit.extract.modules import Changes, are_stateless
+from ntkit.extract.chain.snapshot import Opaque, Snapshot
+from ntkit.extract.modules import Changes
 from ntkit.extract.randomness import python_random_state
-from ntkit.extract.sandbox import Sandbox
+from ntkit.extract.sandbox import Sandbox, shielded
+from ntkit.full_precision import ordinary_torch
 from ntkit.networks.activations import ACTIVATIONS
-from ntkit.networks.mlp import MLP
 from ntkit.torch_internals import (
     base_of,
     forward_hooks,
     gradient_hooks,
     has_backward_hooks,
     is_compiled,
+    require_essentials,
 )
 
-# The last chain that proved repeatable: in a training loop, this saves proving it again.
+# The last opaque chain that proved repeatable: in a training loop, this saves proving it again.
 _LAST_SIGNATURE: list[tuple[object, ...]] = []
 
 
-def recognise_chain(model: nn.Module, own: Collection[int], changes: Changes) -> list[Layer] | None:
-    """Return the layers, if the model is a chain in which each of the parameters with ids in `own`
-    is used at most once. The caller must undo the `changes` that tracing makes to it."""
-    # A hook expects real tensors, and a compiler would try to compile the placeholder.
-    foreign = not all(map(Sandbox.is_own_hook, forward_hooks()))
-    modules = list(model.modules())
-    if foreign or not ((stateless := are_stateless(modules)) or all(map(_is_eager, modules))):
+class Chain(NamedTuple):
+    """Describes a model in which each parameter is used at most once."""
+
+    layers: list[Layer]
+    # If every layer is trainable, and all the model's parameters agree in these two.
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+
+
+class _Memory(NamedTuple):
+    """Holds what is known of a model, for as long as it lives and its snapshot holds."""
+
+    model: "weakref.ref[Any]"
+    snapshot: Snapshot | None  # None if the model is opaque.
+    chain: Chain | None
+
+
+_KNOWN: dict[int, _Memory] = {}  # By the model's id.
+
+
+def recognise_chain(model: nn.Module) -> Chain | None:
+    """Return the chain that a module is, if it is one."""
+    if _has_global_hooks():
         return None
-    if has_backward_hooks(modules):
+    memory = _memory_of(model)
+    return _with_numbers(memory.chain) if memory.snapshot else _recognise_opaque(model)
+
+
+def known_chain(model: object) -> Chain | None:
+    """Return the chain that a module or a function is, if its code is simple enough for a
+    `Snapshot`. Such code has no side effects, and is traced again only after a change."""
+    if not isinstance(model, nn.Module | FunctionType | MethodType) or _has_global_hooks():
         return None
-    if not stateless:
+    return _with_numbers(_memory_of(model).chain)
+
+
+def _has_global_hooks() -> bool:
+    return not all(map(Sandbox.is_own_hook, forward_hooks())) or has_backward_hooks(())
+
+
+def _memory_of(model: Any) -> _Memory:
+    memory = _KNOWN.get(id(model))
+    if memory is None or (memory.snapshot is not None and not memory.snapshot.holds()):
+        require_essentials()
+        try:
+            snapshot = Snapshot(model, _TRUSTED)
+        except (Opaque, RecursionError):
+            snapshot = None
+        chain = snapshot and _recognise_simple(model, snapshot)
+        memory = _Memory(weakref.ref(model, partial(_KNOWN.pop, id(model))), snapshot, chain)
+        _KNOWN[id(model)] = memory
+    return memory
+
+
+def _recognise_simple(model: Any, snapshot: Snapshot) -> Chain | None:
+    is_module = isinstance(model, nn.Module)
+    own = [tensor for tensor in snapshot.tensors if isinstance(tensor, nn.Parameter)]
+    if not own or not _are_eager([model] * is_module + snapshot.modules):
+        return None
+    with ordinary_torch(own[0].device):
+        chain = shielded(partial(_trace, model))
+    if not (chain and _is_sound(chain, model.parameters() if is_module else own)):
+        return None
+    kinds = {(tensor.dtype, tensor.device) for tensor in own}
+    if len(kinds) == 1 and all(tensor.requires_grad for tensor in _parameters_of(chain)):
+        return chain._replace(dtype=own[0].dtype, device=own[0].device)
+    return chain
+
+
+def _recognise_opaque(model: nn.Module) -> Chain | None:
+    modules, own, changes = list(model.modules()), list(model.parameters()), Changes()
+
+    def traced() -> Chain | None:
         changes.begin(modules)  # The trace lets nothing write to a tensor.
-    layers = _layers_of(model) if stateless and type(model) is MLP else _trace(model)
-    if not layers or layers[-1].activation is not None or layers[-1].s is not None:
-        return None
-    used = [t for layer in layers for t in (layer.weight, layer.bias) if t is not None]
-    ids = [id(tensor) for tensor in used]
-    if len(set(ids)) < len(ids) or not all(key in own for key in ids):
-        return None
-    if any(gradient_hooks(t) or not t.is_floating_point() for t in used):
-        return None
-    if not stateless and (signature := _signature(model, layers)) != _LAST_SIGNATURE:
-        # A counter or a private generator would show as a difference between two traces.
-        drawn = python_random_state()
-        if signature != _signature(model, _trace(model) or []) or drawn != python_random_state():
+        chain = _with_numbers(_trace(model))
+        if chain is None or not _is_sound(chain, own):
             return None
-        _LAST_SIGNATURE[:] = signature
-    return layers
+        if (signature := _signature(model, chain)) != _LAST_SIGNATURE:
+            # A counter or a private generator would show as a difference between two traces.
+            drawn, again = python_random_state(), _with_numbers(_trace(model))
+            if not again or signature != _signature(model, again) or drawn != python_random_state():
+                return None
+            _LAST_SIGNATURE[:] = signature
+        return chain
 
-
-def _is_eager(module: nn.Module) -> bool:
-    scripted = isinstance(module, torch.jit.ScriptModule)
-    return not (scripted or forward_hooks(module) or is_compiled(module))
-
-
-def _layers_of(model: MLP) -> list[Layer] | None:
-    """Give what `_trace` would, in a tenth of the time, which a call at N = 256 notices."""
-    layers: _Layers = ()
-    try:
-        for linear in model.layers:
-            _expect(type(linear) is nn.Linear and model.activation in ACTIVATIONS)
-            layers = _activation(model.activation)(_scale(layers, model.s)) if layers else ()
-            layers = _linear(layers, linear.weight, linear.bias)  # type: ignore[arg-type]
-    except Exception:  # Someone has rebuilt it.
+    if not _are_eager(modules):
         return None
-    return _with_numbers(layers)
+    with ordinary_torch(own[0].device):
+        return shielded(traced, changes.undo)
 
 
-def _signature(model: nn.Module, layers: list[Layer]) -> list[tuple[object, ...]]:
-    steps = [(id(w), flipped, id(bias), *rest) for w, flipped, _, _, bias, *rest in layers]
+def _are_eager(modules: list[nn.Module]) -> bool:
+    """A hook expects real tensors, and a compiler would try to compile the placeholder."""
+    return not has_backward_hooks(modules) and not any(
+        isinstance(module, torch.jit.ScriptModule) or forward_hooks(module) or is_compiled(module)
+        for module in modules
+    )
+
+
+def _parameters_of(chain: Chain) -> list[Tensor]:
+    return [t for layer in chain.layers for t in (layer.weight, layer.bias) if t is not None]
+
+
+def _is_sound(chain: Chain, own: Iterable[Tensor]) -> bool:
+    """Return whether the chain ends in a linear layer, and uses only `own`, each at most once."""
+    used, last = _parameters_of(chain), chain.layers[-1]
+    return (
+        last.activation is None
+        and last.s is None
+        and len(set(map(id, used)) & set(map(id, own))) == len(used)
+        and not any(gradient_hooks(t) or not t.is_floating_point() for t in used)
+    )
+
+
+def _signature(model: nn.Module, chain: Chain) -> list[tuple[object, ...]]:
+    steps = [(id(w), flipped, id(bias), *rest) for w, flipped, _, _, bias, *rest in chain.layers]
     return [(id(model), model.training), *steps]
 
 
@@ -176,7 +247,7 @@ class _Trace(TorchFunctionMode):
         return made
 
 
-def _trace(model: nn.Module) -> list[Layer] | None:
+def _trace(model: Callable[..., Any]) -> Chain | None:
     trace = _Trace()
     x = trace.placeholder(())
     try:
@@ -188,18 +259,24 @@ def _trace(model: nn.Module) -> list[Layer] | None:
         output = output[0]
     if trace.refused or id(output) not in trace.placeholders or id(output) in trace.wrapped:
         return None
-    return _with_numbers(trace.placeholders[id(output)][1])
+    layers = trace.placeholders[id(output)][1]
+    return Chain(list(layers)) if layers else None
 
 
-def _with_numbers(layers: _Layers) -> list[Layer] | None:
+def _with_numbers(chain: Chain | None) -> Chain | None:
     """Read the factors that are kept as tensors, all in one wait for their device."""
-    factors: list[Any] = [layer.s for layer in layers]
-    read = iter(on_host([s for s in factors if isinstance(s, Tensor)]))
+    if chain is None:
+        return None
+    factors: list[Any] = [layer.s for layer in chain.layers]
+    if not (tensors := [s for s in factors if s is not None and type(s) is not float]):
+        return chain
+    read = iter(on_host(tensors))
     plain = [
         layer._replace(s=float(next(read))) if isinstance(layer.s, Tensor) else layer
-        for layer in layers
+        for layer in chain.layers
     ]
-    return plain if all(math.isfinite(layer.frequency) for layer in plain) else None
+    is_finite = all(math.isfinite(layer.frequency) for layer in plain)
+    return chain._replace(layers=plain) if is_finite else None
 
 
 def _expect(condition: bool) -> None:
@@ -248,7 +325,7 @@ def _scale(layers: _Layers, s: float | Tensor) -> _Layers:
     if isinstance(s, Tensor):  # A constant that is kept as a buffer.
         _expect(s.ndim == 0 and not s.requires_grad and not s.is_complex() and not s.is_meta)
     else:
-        _expect(isinstance(s, int | float))
+        _expect(isinstance(s, int | float) and math.isfinite(s))
         s = float(s)
     _expect(last.s is None and last.activation is None)
     return (*layers[:-1], Layer(*last[:5], s))  # type: ignore[arg-type]  # See _with_numbers.
@@ -304,3 +381,5 @@ _RULES: dict[object, tuple[Callable[..., _Layers], bool]] = {
         for function, in_place in _spellings(name).items()
     },
 }
+# A model may call these and still have a snapshot: the trace sees all that they do.
+_TRUSTED = {*map(id, (*_RULES, *_HARMLESS, *(function for function, _ in _WRAPS), ACTIVATIONS))}
