@@ -83,7 +83,8 @@ def test_a_capture_waits_at_most_eight_times_and_a_call_no_more_for_more_layers(
         capture = waits(partial(ntkit.Kernel, net, x))
         assert 0 < len(capture) <= 8, capture
         calls.add(len(waits(partial(ntkit.ntk, net, x))) - len(capture))
-    assert calls == {3 if name == "tables" else 0}  # Sparse rows are multiplied on the host.
+    # Sparse rows are multiplied on the host, and a chain's x is checked along with its factors.
+    assert calls == {{"tables": 3, "chain": -1}.get(name, 0)}
 
 
 def test_explicit_gradients_wait_no_more_for_more_parameters(device, waits):
