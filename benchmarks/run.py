@@ -14,7 +14,7 @@ import rivals
 import spectra
 from harness import GEMM_SIZE, in_a_new_process, judged, require_agreement
 from ntkit.bench.meters import Gemms, machine, median_seconds, with_peak
-from ntkit.bench.plain import formula
+from ntkit.bench.plain import blocked, formula
 from ntkit.bench.report import Report, Row, table
 from ntkit.bench.shapes import MAIN, Shape
 from ntkit.io.results import prepare_folder
@@ -64,9 +64,29 @@ def medium(dtype: torch.dtype) -> Iterator[Row]:
 
 def small(dtype: torch.dtype) -> Iterator[Row]:
     names, calls = race(256, dtype, formula)
-    seconds = median_seconds(calls, rounds=20, repeats=25)
+    net, x = rivals.network(dtype), rivals.points(256, dtype)
+    tiled = {f"blocked by {t}": partial(blocked, net, x, None, "matrix", t) for t in (128, 256)}
+    for name, call in tiled.items():
+        require_agreement(call(), calls["rival"](), name)
+    names.append("new function at each call")
+    calls[names[-1]] = lambda: ntkit.ntk(lambda x: net(x), x)
+    seconds = median_seconds(calls | tiled, rounds=20, repeats=25)
     ratios = speedups(names, seconds)
     yield from judged("N = 256: against the plain formula", dtype, 1, ratios, seconds)
+    best = min(seconds[name] for name in tiled)
+    ratios = {name: best / seconds[name] for name in ("MLP", "hand-written", "function")}
+    yield from judged("N = 256: against blocked torch", dtype, 1.2, ratios, seconds)
+
+
+def encodings(dtype: torch.dtype) -> Iterator[Row]:
+    x = rivals.points(256, dtype)
+    for name, model in rivals.encoded(dtype).items():
+        forms = {name: model, "rival": rivals.by_its_graph(model)}
+        calls = {key: partial(ntkit.ntk, form, x) for key, form in forms.items()}
+        require_agreement(calls[name](), calls["rival"](), name)
+        seconds = median_seconds(calls, rounds=20, repeats=10)
+        ratios = speedups([name], seconds)
+        yield from judged("N = 256: encoded, against its graph", dtype, 1, ratios, seconds)
 
 
 def _peak_here(name: str, n: int, dtype: torch.dtype) -> int:
@@ -88,7 +108,7 @@ def memory(dtype: torch.dtype) -> Iterator[Row]:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (large, medium, small, memory, *drop_in.PARTS, *spectra.PARTS)
+        for part in (large, medium, small, encodings, memory, *drop_in.PARTS, *spectra.PARTS)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

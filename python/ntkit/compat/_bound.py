@@ -13,7 +13,7 @@ from ntkit.arrays import Inputs, as_tensor
 from ntkit.compat._nests import is_array, leaves_by_path, with_tensors
 from ntkit.compat._samples import by_loop, by_vmap, without_branches
 from ntkit.errors import NTKTypeError, NTKValueError
-from ntkit.extract.chain.recognise import is_placeholder
+from ntkit.extract.chain.trace import is_placeholder
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.request import Request
 from ntkit.torch_internals import trees

@@ -18,7 +18,7 @@ from ntkit.extract.chain import backpropagate as chain
 from ntkit.extract.chain.recognise import recognise_chain
 from ntkit.extract.chunking import Evaluate, in_chunks, too_large
 from ntkit.extract.finite import require_finite_kernel
-from ntkit.extract.footprint import Footprint, TooLarge
+from ntkit.extract.footprint import WHOLE_SHARE, TooLarge, trial_for
 from ntkit.extract.graph.capture import capture, capture_output
 from ntkit.extract.graph.forward import ModelFailure, NeedsCopy, Runner, wrong_precision
 from ntkit.extract.graph.walk import depends_on
@@ -29,17 +29,10 @@ from ntkit.extract.selection import Found, Params, Selection
 from ntkit.extract.stand_ins import NeedsConversion, StandIns, Values
 from ntkit.full_precision import ordinary_torch
 from ntkit.jacobian.protocol import Held, Jacobian
-from ntkit.memory import chosen_budget, working_budget
+from ntkit.memory import working_budget
 from ntkit.torch_internals import require_essentials
 
 T = TypeVar("T")
-
-WHOLE_SHARE = 0.75  # Of the memory budget, which also has to hold temporaries.
-# Measuring a few samples is worth its time only if a usual model's factors would be large. Such a
-# model takes so many bytes for a sample, or so many times the sample's own.
-_USUAL_BYTES, _USUAL_GROWTH = 2**15, 2**8
-_UNUSUAL = 2**5  # An unusual model takes this many times more.
-_PRIMES = (5, 7, 11, 13, 17, 19)
 
 
 class Extractor:
@@ -70,8 +63,7 @@ class Extractor:
         self._chain = None
         if own and trace:
             assert isinstance(model, nn.Module)
-            recognised = recognise_chain(model)
-            self._chain = recognised and recognised.layers
+            self._chain = recognise_chain(model)
 
         self.dtype = working_dtype(own.values()) if dtype is None else as_dtype(dtype, "ntk")
         self.factor_dtype = self.dtype
@@ -91,7 +83,7 @@ class Extractor:
 
     @property
     def outputs(self) -> int | None:
-        return None if self._chain is None else self._chain[-1].fan_out
+        return None if self._chain is None else self._chain.layers[-1].fan_out
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """List the model's dense parameters and buffers, as far as they are known."""
@@ -133,7 +125,14 @@ class Extractor:
                         "of the kernel. To count them, pass indices and look it up inside the "
                         "model. To say that it is data, pass its detach()."
                     )
-        return batch if self._chain is None else chain.as_rows(self._chain, batch)
+        if self._chain is None:
+            return batch
+        if self._chain.encoding is None:
+            return chain.as_rows(self._chain.layers, batch)
+        with ordinary_torch(batch.device):
+            if self._chain.encoding.numbers_held(batch.tensors[0]) is None:
+                self._chain = None
+        return batch
 
     def jacobian(
         self, batch: Batch, backend: Backend, lasting: bool = False, chunk: int | None = None
@@ -177,19 +176,10 @@ class Extractor:
         """Return the most bytes that a sample takes in an evaluation of a few, or 0 if unknown."""
         if self._chain is not None or not len(batch):
             return 0
-        usual = max(_USUAL_BYTES * len(batch), _USUAL_GROWTH * sum(t.nbytes for t in batch.tensors))
-        if usual * _UNUSUAL <= min(chosen_budget(), _UNUSUAL * 2**30):
+        sizes, nbytes = (t.numel() for _, t in self.tensors()), sum(t.nbytes for t in batch.tensors)
+        if (footprint := trial_for(len(batch), nbytes, sizes, batch.device)) is None:
             return 0
-        budget, sizes = working_budget(batch.device), [t.numel() for _, t in self.tensors()]
-        few = min(_PRIMES, key=lambda prime: sum(size for size in sizes if size % prime == 0))
-        limit, each = math.inf, usual / len(batch)
-        if len(batch) <= few or _UNUSUAL * few * each > max(budget, 2**26):
-            if chosen_budget() == math.inf and usual < budget:
-                return 0
-            few = min(len(batch), 2)
-            if 4 * few * each > budget > 2**22:  # Even these may be too many. A limit is slow.
-                limit = budget * (WHOLE_SHARE if few == len(batch) else 0.5)
-        footprint = Footprint(few, limit, ignored=sizes if few <= 2 else ())
+        few = footprint.samples
 
         def measure() -> None:
             with footprint:

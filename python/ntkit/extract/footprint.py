@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ntkit.memory import chosen_budget, working_budget
 from ntkit.torch_internals import DispatchMode, named_arguments, trees
+
+WHOLE_SHARE = 0.75  # Of the memory budget, which also has to hold temporaries.
+# A usual model takes so many bytes for a sample, or so many times the sample's own.
+_USUAL_BYTES, _USUAL_GROWTH = 2**15, 2**8
+_UNUSUAL = 2**5  # An unusual model takes this many times more.
+_LARGE, _AFFORDABLE, _TINY = 2**30, 2**26, 2**22  # Bytes: of factors, of a trial, of a budget.
+_PRIMES = (5, 7, 11, 13, 17, 19)
 
 
 class TooLarge(BaseException):
@@ -30,7 +38,7 @@ class Footprint(DispatchMode):
     ) -> None:
         super().__init__()
         self._ignored = set(ignored)
-        self._samples, self._limit, self._live, self.peak = samples, limit, 0, 0
+        self.samples, self._limit, self._live, self.peak = samples, limit, 0, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,11 +59,32 @@ class Footprint(DispatchMode):
         return result
 
     def _counts(self, tensor: Tensor) -> bool:
-        return tensor.numel() % self._samples == 0 and tensor.numel() not in self._ignored
+        return tensor.numel() % self.samples == 0 and tensor.numel() not in self._ignored
 
     def _add(self, size: int) -> None:
         self._live += size
         self.peak = max(self.peak, self._live)
+
+
+def trial_for(
+    samples: int, nbytes: int, sizes: Iterable[int], device: torch.device
+) -> Footprint | None:
+    """Return a footprint for a trial on its few `samples`, or None if the batch, of `nbytes`, is
+    too small to need one. `sizes` counts the entries of each of the model's own tensors."""
+    usual = max(_USUAL_BYTES * samples, _USUAL_GROWTH * nbytes)
+    if usual <= min(chosen_budget() / _UNUSUAL, _LARGE):
+        return None
+    budget, each, sizes = working_budget(device), usual / samples, list(sizes)
+    # With a prime that divides few of the model's sizes, the samples' tensors stand out.
+    prime = min(_PRIMES, key=lambda prime: sum(size for size in sizes if size % prime == 0))
+    if prime < samples and _UNUSUAL * prime * each <= max(budget, _AFFORDABLE):
+        return Footprint(prime)
+    if chosen_budget() == math.inf and usual < budget:
+        return None
+    few, limit = min(samples, 2), math.inf
+    if 4 * few * each > budget > _TINY:  # Even these may be too many. A limit is slow.
+        limit = budget * (WHOLE_SHARE if few == samples else 0.5)
+    return Footprint(few, limit, ignored=sizes)
 
 
 def _takes_a_number(func: Any, args: Any) -> bool:

@@ -17,9 +17,11 @@ from ntkit.arrays import FLOATS
 from ntkit.backend.choice import choose_backend
 from ntkit.backend.portable import Backend, Layer
 from ntkit.extract.chain.backpropagate import numbers_held
-from ntkit.extract.chain.recognise import Chain, known_chain
-from ntkit.extract.extractor import WHOLE_SHARE
+from ntkit.extract.chain.encoding import Encoding
+from ntkit.extract.chain.recognise import known_chain
+from ntkit.extract.chain.trace import Chain
 from ntkit.extract.finite import JOINED_BYTES, is_plainly_in_range
+from ntkit.extract.footprint import WHOLE_SHARE
 from ntkit.full_precision import unrounded
 from ntkit.jacobian.terms import Side, Term, Terms
 from ntkit.kernel.destination import destination, require_room
@@ -49,13 +51,15 @@ def chain_kernel(
     dtype, device, each = inputs[0].dtype, inputs[0].device, chain.layers[-1].fan_out
     counts = [x.shape[0] for x in inputs]
     shape = dense_shape(outputs, (counts[0], each), (counts[-1], each))
-    if not _fits(chain, sum(counts), math.prod(shape) if out is None else 0, shape, dtype, device):
-        return None
+    if out is None and math.prod(shape) * dtype.itemsize > worth_trying(device):
+        require_room(shape, dtype, device)
     chosen = choose_backend(backend, device)
     try:
         with unrounded(device):
+            if not _fits(chain, inputs):
+                return None
             layers = [_detached(layer) for layer in chain.layers]
-            sides = [_factors(layers, x, chosen, out is not None) for x in inputs]
+            sides = [_factors(layers, chain.encoding, x, chosen, out is not None) for x in inputs]
         if sides[0] is None or sides[-1] is None:
             return None
         terms = [
@@ -92,26 +96,19 @@ def _takes(chain: Chain, inputs: Sequence[Any], dtypes: tuple[object, object]) -
             return False
         if x.dtype is not dtype or x.device != chain.device or x.ndim != 2:
             return False
-        if x.shape[0] == 0 or x.shape[1] != chain.layers[0].fan_in:
+        if x.shape[0] == 0 or not (chain.encoding or x.shape[1] == chain.layers[0].fan_in):
             return False
     return True
 
 
-def _fits(
-    chain: Chain,
-    samples: int,
-    entries: int,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> bool:
-    """Return whether the factors fit the budget, and raise if so many new `entries` cannot fit."""
-    held = samples * numbers_held(chain.layers) * dtype.itemsize
-    held += 0 if device.type == "cpu" else min(held, JOINED_BYTES)
-    unasked = worth_trying(device)
-    if entries * dtype.itemsize > unasked:
-        require_room(shape, dtype, device)
-    if held <= WHOLE_SHARE * min(chosen_budget(), unasked):
+def _fits(chain: Chain, inputs: Sequence[Tensor]) -> bool:
+    """Return whether any encoding takes the inputs, and their factors fit the memory budget."""
+    if chain.encoding and any(chain.encoding.numbers_held(x) is None for x in inputs):
+        return False
+    held = sum([x.shape[0] * numbers_held(chain, x) * x.itemsize for x in inputs])
+    held += 0 if inputs[0].is_cpu else min(held, JOINED_BYTES)
+    device = inputs[0].device
+    if held <= WHOLE_SHARE * min(chosen_budget(), worth_trying(device)):
         return True
     return held <= WHOLE_SHARE * working_budget(device)
 
@@ -123,16 +120,21 @@ def _detached(layer: Layer) -> Layer:
     return Layer(weight, False, fan_in, fan_out, bias, s, activation)
 
 
-def _factors(layers: list[Layer], x: Tensor, backend: Backend, copy: bool) -> list[Side] | None:
+def _factors(
+    layers: list[Layer], encoding: Encoding | None, x: Tensor, backend: Backend, copy: bool
+) -> list[Side] | None:
     """Return each layer's factors, if the kernel is sure to lie within its dtype's range."""
     x = x.detach()
     # NumPy must not see the user's tensor, which could then no longer be resized.
     if copy or x.is_cpu or x.is_neg() or not x.is_contiguous():
         x = x.clone(memory_format=torch.contiguous_format)
+    given = []  # An encoding may hide what is wrong with x.
+    if encoding is not None:
+        given, x = [x.unsqueeze(1)], encoding(x)
     values, backprops = backend.propagate(layers, x)
     *features, output = [rows.unsqueeze(1) for rows in (x, *values)]
     witness = features[-1] if layers[-1].bias is None else None
-    if not is_plainly_in_range([*features, *backprops, output], 2 * len(layers), witness):
+    if not is_plainly_in_range([*given, *features, *backprops, output], 2 * len(layers), witness):
         return None
     backprops.append(_identity(layers[-1].fan_out, x.dtype, x.device).expand(x.shape[0], -1, -1))
     return list(map(Side, features, backprops))

@@ -8,6 +8,7 @@ from torch import Tensor
 from ntkit.backend.portable import Backend, Layer
 from ntkit.errors import NTKValueError, plural
 from ntkit.extract.batch import Batch
+from ntkit.extract.chain.trace import Chain
 from ntkit.extract.meter import Meter
 from ntkit.extract.selection import Found, Selection
 from ntkit.extract.stand_ins import Values
@@ -30,15 +31,16 @@ def as_rows(layers: Sequence[Layer], batch: Batch) -> Batch:
     return batch if x is batch.tensors[0] else Batch.of(x, batch.name)
 
 
-def numbers_held(layers: Sequence[Layer]) -> int:
-    """Count the most that a sample takes at once: features, slopes and backprops."""
-    outputs = layers[-1].fan_out
+def numbers_held(chain: Chain, x: Tensor) -> int:
+    """Count the most that a sample takes at once: its encoding, features, slopes and backprops."""
+    layers, outputs = chain.layers, chain.layers[-1].fan_out
+    encoded = (chain.encoding and chain.encoding.numbers_held(x)) or 0
     inputs = sum([layer.fan_in for layer in layers])
-    return 2 * inputs + outputs * (1 + inputs - layers[0].fan_in)
+    return encoded + 2 * inputs + outputs * (1 + inputs - layers[0].fan_in)
 
 
 def backpropagate(
-    layers: Sequence[Layer],
+    chain: Chain,
     batch: Batch,
     dtype: torch.dtype,
     share: float,
@@ -47,9 +49,9 @@ def backpropagate(
     backend: Backend,
 ) -> tuple[list[Found], Tensor]:
     """Return each selected parameter's parts, and the output. `share` is of the memory budget."""
-    Meter(len(batch), dtype, batch.device, share).reserve(numbers_held(layers))
+    Meter(len(batch), dtype, batch.device, share).reserve(numbers_held(chain, batch.tensors[0]))
     batch.require_finite()
-    x, selected = batch.cast(dtype).tensors[0], set()
+    layers, x, selected = chain.layers, batch.cast(dtype).tensors[0], set()
 
     def numbers(parameter: Tensor) -> Tensor:
         own, trainable = values.get(id(parameter)) or (parameter, parameter.requires_grad)
@@ -57,6 +59,8 @@ def backpropagate(
             selected.add(id(parameter))
         return own.detach() if own.dtype == dtype else own.detach().to(dtype)
 
+    if chain.encoding is not None:
+        x = chain.encoding(x, numbers)
     plain = [
         Layer(
             numbers(weight).T if flipped else numbers(weight),

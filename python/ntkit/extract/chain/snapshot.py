@@ -33,7 +33,7 @@ _STATELESS = {
 }
 # These methods change a container or a module, or reach what is not watched.
 _UNSAFE = {*dir(list), *dir(dict), *dir(set), *dir(nn.Module)}
-_UNSAFE -= {"forward", "children", "items", "keys", "values", "get", "add"}
+_UNSAFE -= {"forward", "children", "items", "keys", "values", "get", "add", "requires_grad_"}
 _NOT_IN_A_CALL = {"__init__", "__repr__", "__getstate__", "__setstate__", "__annotate_func__"}
 _READS_VARIABLE = ("LOAD_GLOBAL", "LOAD_DEREF")
 _READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
@@ -169,7 +169,7 @@ class Snapshot:
         if not items:
             self._empty.append(items)
             return
-        views = [items.keys(), items.values()] if isinstance(items, dict) else [items]
+        views: list[Any] = [items.keys(), items.values()] if isinstance(items, dict) else [items]
         self._views += views
         for item in list(chain(*views)):
             self._visit(item)

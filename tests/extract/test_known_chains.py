@@ -1,0 +1,293 @@
+"""A chain is traced once, and any change to it between calls is noticed."""
+
+import gc
+import math
+import sys
+import types
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import ntkit
+import oracle
+import zoo
+from ntkit.extract import extractor
+from ntkit.extract.chain import recognise
+from ntkit.kernel import function
+from oracle import assert_close, points
+
+pytestmark = pytest.mark.usefixtures("functions_recognised")
+
+GAIN = 1.5
+settings = types.ModuleType("settings")
+HERE = sys.modules[__name__]
+
+
+def forbid(monkeypatch, module, name):
+    monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail(f"{name} was called"))
+
+
+def siren():
+    """Return a model that reads its frequency from every kind of place, and a closure's cell."""
+    closed = 1.1
+
+    def helper(z, default=1.2, *, keyword=0.9):
+        return z * (closed * default * keyword * GAIN * settings.gain * math.sqrt(2))
+
+    class Base(nn.Module):
+        shared = 0.8
+
+        @property
+        def omega(self):
+            return self.shared * self.own * self.listed[0] * self.table["s"] * self.a.weight.mark
+
+    class Siren(Base):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c = nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 2)
+            self.own, self.listed, self.table, self.a.weight.mark = 1.3, [0.7], {"s": 1.4}, 1.0
+            self.last = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), self.c)
+            self.register_buffer("s", torch.tensor(2.0))
+
+        def forward(self, x):
+            h = torch.sin(helper(self.a(x)) if self.training else self.a(x))
+            h = torch.cos(self.b(h) * self.omega)
+            return self.last[2](self.last[1](self.s * self.last[0](h)))
+
+    return Siren().double(), helper
+
+
+def _new_shapes(net):
+    net.a.weight.data, net.a.bias.data = points(6, 3), points(6, 1)[:, 0]
+    net.b.weight.data = points(4, 6)
+
+
+def _other_code(self, x):
+    return self.c(self.a(x).sin())
+
+
+def _hook_again(net):
+    """The table of hooks is there already, but empty."""
+    net.c.weight.register_hook(lambda g: g).remove()
+    ntkit.ntk(net, points(2, 3))
+    net.c.weight.register_hook(lambda g: 3 * g)
+
+
+CHANGES = {
+    "attribute": lambda net, f, patch: setattr(net, "own", 2.0),
+    "class attribute": lambda net, f, patch: setattr(type(net).__base__, "shared", 2.0),
+    "class attribute, hidden": lambda net, f, patch: setattr(type(net), "shared", 2.0),
+    "class attribute, on the object": lambda net, f, patch: setattr(net, "shared", 2.0),
+    "tensor's attribute": lambda net, f, patch: setattr(net.a.weight, "mark", 2.0),
+    "list": lambda net, f, patch: net.listed.insert(0, 2.0),
+    "dict": lambda net, f, patch: net.table.update(s=2.0),
+    "global": lambda net, f, patch: patch.setattr(HERE, "GAIN", 2.0),
+    "another module's global": lambda net, f, patch: patch.setattr(settings, "gain", 2.0),
+    "closure": lambda net, f, patch: setattr(f.__closure__[0], "cell_contents", 2.0),
+    "default": lambda net, f, patch: setattr(f, "__defaults__", (2.0,)),
+    "keyword's default": lambda net, f, patch: f.__kwdefaults__.update(keyword=2.0),
+    "torch's function": lambda net, f, patch: patch.setattr(
+        nn.functional, "linear", lambda x, weight, bias: x @ weight.T
+    ),
+    "torch's class": lambda net, f, patch: patch.setattr(nn.Tanh, "forward", lambda _, z: z * z),
+    "method": lambda net, f, patch: setattr(type(net), "forward", _other_code),
+    "call": lambda net, f, patch: setattr(type(net), "__call__", _other_code),
+    "class": lambda net, f, patch: setattr(net.last[1], "__class__", nn.Sigmoid),
+    "mode": lambda net, f, patch: net.eval(),
+    "child": lambda net, f, patch: net.last.__setitem__(1, nn.ReLU()),
+    "parameter": lambda net, f, patch: setattr(net.b, "weight", nn.Parameter(points(4, 4))),
+    "no bias": lambda net, f, patch: setattr(net.c, "bias", None),
+    "values": lambda net, f, patch: net.b.weight.data.mul_(2),
+    "data": lambda net, f, patch: setattr(net.b.weight, "data", points(4, 4)),
+    "shapes": lambda net, f, patch: _new_shapes(net),
+    "frozen": lambda net, f, patch: net.b.weight.requires_grad_(False),
+    "buffer's value": lambda net, f, patch: net.s.fill_(0.5),
+    "hook": lambda net, f, patch: net.b.register_forward_hook(lambda m, x, z: z * z),
+    "pre-hook": lambda net, f, patch: net.b.register_forward_pre_hook(lambda m, x: x[0] * 2),
+    "gradient hook": lambda net, f, patch: net.c.weight.register_hook(lambda g: 3 * g),
+    "second gradient hook": lambda net, f, patch: _hook_again(net),
+}
+
+
+@pytest.fixture(autouse=True)
+def _settings(monkeypatch):
+    monkeypatch.setattr(settings, "gain", 0.6, raising=False)
+
+
+@pytest.mark.parametrize("behind_a_function", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_calls_is_noticed(change, behind_a_function, monkeypatch):
+    (net, helper), x = siren(), points(5, 3)
+    model = (lambda x: net(x)) if behind_a_function else net
+    before = ntkit.ntk(model, x)
+    with monkeypatch.context() as patch:
+        forbid(patch, recognise, "trace_chain")
+        forbid(patch, function, "Request")
+        assert torch.equal(ntkit.ntk(model, x), before)
+    CHANGES[change](net, helper, monkeypatch)
+    after = ntkit.ntk(model, x)
+    # Kernel reads a function's graph, and remembers nothing of it.
+    assert_close(after, ntkit.Kernel(lambda x: net(x), x).dense())
+    assert not torch.allclose(after, before)
+    if "gradient hook" not in change:
+        assert_close(after, oracle.kernel(net, x))
+
+
+def test_a_global_hook_is_noticed():
+    net, x = ntkit.MLP([3, 4, 1], s=2, dtype=torch.float64), points(5, 3)
+    before = ntkit.ntk(net, x)
+    with nn.modules.module.register_module_forward_hook(lambda m, x, z: 2 * z):
+        assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+    assert torch.equal(ntkit.ntk(net, x), before)
+
+
+def test_state_that_cannot_be_watched_is_read_at_every_call():
+    config, x = types.SimpleNamespace(s=2.0), points(5, 3)
+    net = zoo.two_layers(lambda m, x: m.b(torch.sin(config.s * m.a(x))))
+    for config.s in (2.0, 3.0):
+        for model in (net, lambda x: net(x)):
+            assert_close(ntkit.ntk(model, x), oracle.kernel(net, x))
+
+
+def test_a_function_with_side_effects_only_sees_real_data():
+    net, seen = ntkit.MLP([3, 4, 1]), []
+    ntkit.ntk(lambda x: seen.append(x) or net(x), points(5, 3).float())
+    assert {x.shape for x in seen} == {(5, 3)}
+
+
+@pytest.mark.parametrize("refers_to_itself", [False, True])
+def test_a_model_is_not_kept_alive(refers_to_itself):
+    net = ntkit.MLP([3, 4, 1])
+    net.owners = [net] * refers_to_itself
+    ntkit.ntk(net, points(5, 3).float())
+    ntkit.ntk(lambda x, net=net: net(x), points(5, 3).float())
+    weight = weakref.ref(net.layers[0].weight)
+    del net
+    if refers_to_itself:
+        gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.parametrize("name", {**zoo.CHAINS, **zoo.OTHERS})
+def test_any_model_behind_a_function_matches_autograd(name):
+    net, x = {**zoo.CHAINS, **zoo.OTHERS}[name](), points(5, 3)
+    assert_close(ntkit.ntk(lambda x: net(x), x, outputs="full"), oracle.full_kernel(net, x))
+
+
+@pytest.mark.parametrize("outputs", ["matrix", "trace", "full"])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("widths", [[3, 1], [3, 1, 2], [3, 40, 7, 1], [3, 40, 7, 3]])
+def test_the_direct_way_gives_the_same_bits(widths, bias, outputs, backend, monkeypatch):
+    net, x, other = ntkit.MLP(widths, bias=bias), points(40, 3).float(), points(35, 3).float()
+    how = {"outputs": outputs, "backend": backend}
+    every = list(net.parameters())
+    expected = [ntkit.ntk(net, x, x2, params=every, **how) for x2 in (None, other)]
+    forbid(monkeypatch, function, "Request")
+    for x2, kernel in zip((None, other), expected, strict=True):
+        assert torch.equal(ntkit.ntk(net, x, x2, **how), kernel)
+        strided = torch.empty(kernel.shape[::-1]).permute(*range(kernel.ndim)[::-1])
+        assert torch.equal(ntkit.ntk(net, x, x2, out=strided, **how), kernel)
+
+
+def encoded(encode, width):
+    net = zoo.Net(
+        lambda m, x: m.b(m.a(encode(m, x)).tanh()), a=nn.Linear(width, 5), b=nn.Linear(5, 2)
+    )
+    net.register_buffer("bands", torch.tensor([1.0, 2.0], dtype=torch.float64))
+    net.register_buffer("rows", points(3, 3))
+    net.matrix = nn.Parameter(points(4, 3), requires_grad=False)
+    return net
+
+
+def _fourier(m, x):
+    z = 2 * math.pi * x @ m.matrix.T
+    return torch.cat([z.sin(), z.cos()], dim=-1)
+
+
+def _nerf(m, x):
+    parts = [x]
+    for band in m.bands:
+        parts.extend((torch.sin(band * x), torch.cos(x * band)))
+    return torch.cat(parts, 1)
+
+
+def _broadcast(m, x):
+    z = x[..., None] * (math.pi * m.bands) * 2 ** torch.arange(2)
+    return torch.stack((z.sin(), z.cos()), -1).flatten(1)
+
+
+ENCODINGS = {
+    "fourier": (_fourier, 8),
+    "nerf": (_nerf, 15),
+    "broadcast": (_broadcast, 12),
+    "siren's copy": (lambda m, x: x.clone().detach().requires_grad_(True), 3),
+    "normalised": (lambda m, x: (1 - x[:, :2]) / m.bands[None], 2),
+    "columns": (lambda m, x: torch.stack([x[:, 0] * x[:, 1], x[:, 2] ** 2], 1), 2),
+    "gaussians": (lambda m, x: torch.exp(-((x.unsqueeze(2) - m.bands) ** 2)).flatten(-2), 6),
+}
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_a_fixed_encoding_keeps_the_closed_form(name, monkeypatch):
+    net, x = encoded(*ENCODINGS[name]), points(40, 3)
+    forbid(monkeypatch, extractor, "capture")
+    for _ in range(2):
+        expected = oracle.kernel(net, x)
+        assert_close(ntkit.ntk(net, x), expected)
+        assert_close(ntkit.ntk(net, x[:3], x[3:4]), expected[:6, 6:8])
+        assert_close(ntkit.ntk(net, x, dtype=torch.float32), expected, 1e-4)
+        with ntkit.memory_budget(8000):
+            assert_close(ntkit.Kernel(net, x).dense(), expected)
+        net.bands *= 1.5
+        net.matrix.data = net.matrix / 2
+    assert ntkit.Kernel(net, x).coverage["matrix"] == "frozen"
+    x[7, 1] = math.inf
+    with pytest.raises(ntkit.NTKError, match="x has infinity in row 7"):
+        ntkit.ntk(net, x)
+
+
+def test_an_encoding_that_becomes_trainable_counts():
+    net, x = encoded(_fourier, 8), points(5, 3)
+    ntkit.ntk(net, x)
+    net.matrix.requires_grad_()
+    assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+
+
+def test_a_computed_frequency_follows_its_source():
+    net = zoo.two_layers(lambda m, x: m.b(torch.sin(m.a(x) * (2 * m.s))), s=torch.tensor(1.0))
+    for _ in range(2):
+        assert_close(ntkit.ntk(net, points(5, 3)), oracle.kernel(net, points(5, 3)))
+        net.s += 1
+
+
+# With three samples of three features, each of these has the right shape.
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda m, x: m.rows @ x,
+        lambda m, x: x * m.rows,
+        lambda m, x: x @ x,
+        lambda m, x: x.T,
+        lambda m, x: x - x[0],
+        lambda m, x: x * x[:, 0],
+        lambda m, x: x[[1, 2, 0]],
+        lambda m, x: torch.cat([x[1:], x[:1]]),
+        lambda m, x: torch.cat([x[..., 1:, :], x[..., :1, :]], -2),
+        lambda m, x: torch.stack([x[:, 0], x[:, 1], x[:, 2]]),
+        lambda m, x: torch.stack([x[:, 0], x[:, 1], x[:, 2]], -2),
+        lambda m, x: x.unsqueeze(-3).flatten(0, 1),
+        lambda m, x: torch.cat([x[:, :1], m.rows[:, :2]], 1),
+    ],
+)
+def test_an_operation_across_samples_is_no_encoding(encode):
+    assert recognise.recognise_chain(encoded(encode, 3)) is None
+
+
+def test_an_input_that_the_encoding_does_not_suit_is_left_to_the_graph():
+    net = encoded(_fourier, 8)
+    x = points(10, 3).view(5, 2, 3)
+    assert_close(ntkit.ntk(net, x), ntkit.Kernel(lambda x: net(x), x).dense())
+    with pytest.raises(ntkit.NTKError):
+        ntkit.ntk(net, points(5, 2))
