@@ -52,7 +52,7 @@ def test_a_model_that_has_changed_is_not_used_again(route):
 
 def test_nor_is_one_whose_code_has():
     scale = [1.0]
-    kernel, _ = chunked(zoo.two_layers(lambda m, x: m.a(x * scale[0])), points(40, 3))
+    kernel, _ = chunked(zoo.two_layers(lambda m, x: m.a(x) * scale[0]), points(40, 3))
     scale[0] = 1.001
     with pytest.raises(ntkit.NTKError, match="the model has changed"):
         kernel.diagonal()

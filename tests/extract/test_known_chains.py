@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 import sys
 import types
 import weakref
@@ -17,6 +18,7 @@ from ntkit.extract import extractor
 from ntkit.extract.chain import recognise
 from ntkit.kernel import function
 from oracle import assert_close, points
+from products import chunked
 
 pytestmark = pytest.mark.usefixtures("functions_recognised")
 
@@ -291,3 +293,59 @@ def test_an_input_that_the_encoding_does_not_suit_is_left_to_the_graph():
     assert_close(ntkit.ntk(net, x), ntkit.Kernel(lambda x: net(x), x).dense())
     with pytest.raises(ntkit.NTKError):
         ntkit.ntk(net, points(5, 2))
+
+
+def test_chunks_never_mix_two_states_of_an_encoding():
+    scale, x = [1.0], points(40, 3)
+    net = encoded(lambda m, x: _fourier(m, x * scale[0]), 8)
+    nn.init.zeros_(net.b.weight)  # The output then shows no change.
+    del net.matrix
+    net.register_buffer("matrix", points(4, 3))
+    (kernel, _), expected = chunked(net, x), oracle.kernel(net, x)
+    scale[0] = 2.0
+    assert_close(kernel.dense(), expected)
+    net.matrix *= 2
+    with pytest.raises(ntkit.NTKError, match="has changed"):
+        kernel.dense()
+
+
+def _random_step(rng):
+    """Every axis has three entries, so that no shape gives away which one is the samples'."""
+    axis, constant = rng.randint(-3, 2), points(27, 1).view(3, 3, 3)[(0,) * rng.randint(0, 3)]
+    index = tuple(
+        rng.choice([slice(None), slice(None), ..., 1, None]) for _ in range(rng.randint(1, 3))
+    )
+    return rng.choice(
+        [
+            lambda z, x: z * constant,
+            lambda z, x: (z + x).sin(),
+            lambda z, x: z @ constant,
+            lambda z, x: z[index],
+            lambda z, x: z.unsqueeze(axis),
+            lambda z, x: z.flatten(axis),
+            lambda z, x: torch.stack([z, z * z, -z], axis),
+            lambda z, x: torch.cat([z, 2 * z], dim=axis),
+        ]
+    )
+
+
+def test_random_encodings_that_are_recognised_treat_each_sample_alone():
+    rng, x, recognised = random.Random(0), points(3, 3), 0
+    for _ in range(600):
+        steps = [_random_step(rng) for _ in range(rng.randint(1, 3))]
+
+        def encode(m, x, steps=steps):
+            z = x
+            for step in steps:
+                z = step(z, x)
+            return z.flatten(1)
+
+        try:
+            whole = encode(None, x)
+        except (IndexError, RuntimeError):
+            continue
+        if recognise.recognise_chain(net := encoded(encode, whole.shape[1])) is not None:
+            recognised += 1
+            assert_close(torch.cat([encode(None, row) for row in x.split(1)]), whole)
+            assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+    assert recognised > 50

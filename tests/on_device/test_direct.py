@@ -6,6 +6,7 @@ from torch import nn
 
 import ntkit
 import oracle
+import zoo
 from ntkit.extract import finite
 from ntkit.torch_internals import DispatchMode
 from oracle import assert_close, points
@@ -60,3 +61,16 @@ def test_faults_are_still_found(bias, joined, device, monkeypatch):
     net[2].weight.data *= 1e25
     with pytest.raises(ntkit.NTKError, match="overflows"):
         ntkit.ntk(net, x)
+
+
+def test_an_encoded_chain_waits_once(device, waits):
+    def forward(m, x):
+        z = x @ m.matrix * m.gain
+        return m.b(m.a(torch.cat([x, z.sin(), z.cos()], -1)).relu())
+
+    net = zoo.Net(forward, a=nn.Linear(11, 5), b=nn.Linear(5, 2), gain=torch.tensor(2.0))
+    net.register_buffer("matrix", points(3, 4))
+    expected, x = oracle.kernel(net, points(6, 3)), points(6, 3).to(device)
+    assert_close(ntkit.ntk(net.to(device), x).cpu(), expected)
+    assert_close(ntkit.Kernel(net, x).dense().cpu(), expected)
+    assert len(waits(lambda: ntkit.ntk(net, x))) == 1

@@ -155,7 +155,8 @@ class Extractor:
         if jacobian is None and not self.independent:
             needed = per_sample * len(batch) / WHOLE_SHARE
             raise too_large(needed, "samples that interact, and so cannot be split,", batch.device)
-        sandboxed = self.sandboxed if self._chain is None else None
+        # An encoding's constants may change later, which only the graph route's checks would see.
+        sandboxed = self.sandboxed if self._chain is None or self._chain.encoding else None
         found = jacobian or in_chunks(evaluate, batch, per_sample, chunk, self.selection, sandboxed)
         if not found.parameters:
             raise self.selection.nothing_to_train()
