@@ -3,7 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from ntkit.backend import cpu
-from ntkit.kernel import direct
+from ntkit.extract.chain import recognise
 
 settings.register_profile(
     "seeded",
@@ -27,20 +27,15 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _functions_take_the_graph_route(request, monkeypatch):
-    """Tests write `lambda x: net(x)` to have a chain's graph read, which `ntk` would see through.
+    """Tests write `lambda x: net(x)` to have a chain's graph read, which ntkit would see through.
     Those that are about just that ask for `functions_recognised`."""
-    known_chain = direct.known_chain
-
-    def of_modules_alone(model):
-        return known_chain(model) if isinstance(model, torch.nn.Module) else None
-
     if "functions_recognised" not in request.fixturenames:
-        monkeypatch.setattr(direct, "known_chain", of_modules_alone)
+        monkeypatch.setattr(recognise, "FUNCTIONS", ())
 
 
 @pytest.fixture
 def functions_recognised():
-    """Lets `ntk` sweep a function that is a plain chain, as it does outside the tests."""
+    """Lets ntkit sweep a function that is a plain chain, as it does outside the tests."""
 
 
 @pytest.fixture(params=ISAS)

@@ -31,6 +31,10 @@ def forbid(monkeypatch, module, name):
     monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail(f"{name} was called"))
 
 
+def by_its_graph(net):
+    return lambda x: net(x.view(x.shape))
+
+
 def siren():
     """Return a model that reads its frequency from every kind of place, and a closure's cell."""
     closed = 1.1
@@ -130,8 +134,7 @@ def test_a_change_between_calls_is_noticed(change, behind_a_function, monkeypatc
         assert torch.equal(ntkit.ntk(model, x), before)
     CHANGES[change](net, helper, monkeypatch)
     after = ntkit.ntk(model, x)
-    # Kernel reads a function's graph, and remembers nothing of it.
-    assert_close(after, ntkit.Kernel(lambda x: net(x), x).dense())
+    assert_close(after, ntkit.ntk(by_its_graph(net), x))
     assert not torch.allclose(after, before)
     if "gradient hook" not in change:
         assert_close(after, oracle.kernel(net, x))
@@ -290,7 +293,7 @@ def test_an_operation_across_samples_is_no_encoding(encode):
 def test_an_input_that_the_encoding_does_not_suit_is_left_to_the_graph():
     net = encoded(_fourier, 8)
     x = points(10, 3).view(5, 2, 3)
-    assert_close(ntkit.ntk(net, x), ntkit.Kernel(lambda x: net(x), x).dense())
+    assert_close(ntkit.ntk(net, x), ntkit.ntk(by_its_graph(net), x))
     with pytest.raises(ntkit.NTKError):
         ntkit.ntk(net, points(5, 2))
 
@@ -349,3 +352,22 @@ def test_random_encodings_that_are_recognised_treat_each_sample_alone():
             assert_close(torch.cat([encode(None, row) for row in x.split(1)]), whole)
             assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
     assert recognised > 50
+
+
+def test_a_function_is_swept_whatever_form_its_input_has(monkeypatch):
+    net, x = ntkit.MLP([3, 9, 2]), points(5, 3).float()
+    model, expected = (lambda x: net(x)), ntkit.ntk(net, x)
+    coverage = ntkit.Kernel(by_its_graph(net), x).coverage
+    forbid(monkeypatch, extractor, "capture")
+    for given in (x, x.numpy(), x.double(), x[None]):
+        assert torch.equal(torch.as_tensor(ntkit.ntk(model, given)), expected)
+    kernel = ntkit.Kernel(model, x)
+    assert torch.equal(kernel.dense(), expected) and kernel.coverage == coverage
+    assert_close(ntkit.ntk(model, x, dtype=torch.float64), oracle.kernel(net.double(), x.double()))
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 3), (1, 8, 3)])
+def test_a_function_keeps_its_own_idea_of_a_sample(shape):
+    net, x = ntkit.MLP([3, 9, 1], dtype=torch.float64), points(8, 3).view(shape)
+    actual = ntkit.ntk(lambda x: net(x).squeeze(-1), x, outputs="full")
+    assert actual.shape == (shape[0], shape[0], shape[1], shape[1])

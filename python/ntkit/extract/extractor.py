@@ -15,7 +15,7 @@ from ntkit.backend.portable import Backend
 from ntkit.errors import NTKError, NTKTypeError, NTKValueError, warn
 from ntkit.extract.batch import Batch
 from ntkit.extract.chain import backpropagate as chain
-from ntkit.extract.chain.recognise import recognise_chain
+from ntkit.extract.chain.recognise import known_chain, recognise_chain
 from ntkit.extract.chunking import Evaluate, in_chunks, too_large
 from ntkit.extract.finite import require_finite_kernel
 from ntkit.extract.footprint import WHOLE_SHARE, TooLarge, trial_for
@@ -64,6 +64,8 @@ class Extractor:
         if own and trace:
             assert isinstance(model, nn.Module)
             self._chain = recognise_chain(model)
+        elif trace and not isinstance(model, nn.Module):
+            self._chain = known_chain(model)
 
         self.dtype = working_dtype(own.values()) if dtype is None else as_dtype(dtype, "ntk")
         self.factor_dtype = self.dtype
@@ -125,6 +127,8 @@ class Extractor:
                         "of the kernel. To count them, pass indices and look it up inside the "
                         "model. To say that it is data, pass its detach()."
                     )
+        if self._chain is not None and not own and not chain.suits_function(self._chain, batch):
+            self._chain = None
         if self._chain is None:
             return batch
         if self._chain.encoding is None:
@@ -194,9 +198,10 @@ class Extractor:
         self, backend: Backend, batch: Batch, share: float, probed: bool, lasting: bool = False
     ) -> Held:
         if self._chain is not None:
-            assert self.factor_dtype is not None
+            dtype = self.factor_dtype or self._chain.dtype
+            assert dtype is not None
             with ordinary_torch(batch.device):
-                how = self.factor_dtype, share, self.selection, self._values, backend
+                how = dtype, share, self.selection, self._values, backend
                 return self._checked(*chain.backpropagate(self._chain, batch, *how))
         what = batch, self.selection, share, probed, self.independent, self.in_groups
         found, output = self.sandboxed(lambda runner: capture(runner, *what), batch)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ntkit.arrays import FLOATS
 from ntkit.backend.portable import Backend, Layer
 from ntkit.errors import NTKValueError, plural
 from ntkit.extract.batch import Batch
@@ -31,6 +32,14 @@ def as_rows(layers: Sequence[Layer], batch: Batch) -> Batch:
     return batch if x is batch.tensors[0] else Batch.of(x, batch.name)
 
 
+def suits_function(chain: Chain, batch: Batch) -> bool:
+    """Return whether a function's own call would take the batch as rows, as its chain does."""
+    x = batch.tensors[0]
+    has_rows = x.ndim == 2 or ((x.ndim, batch.axis) == (3, 1) and not chain.reshapes)
+    fits = has_rows and (chain.encoding is not None or x.shape[-1] == chain.layers[0].fan_in)
+    return fits and chain.dtype in FLOATS and x.device == chain.device
+
+
 def numbers_held(chain: Chain, x: Tensor) -> int:
     """Count the most that a sample takes at once: its encoding, features, slopes and backprops."""
     layers, outputs = chain.layers, chain.layers[-1].fan_out
@@ -55,6 +64,7 @@ def backpropagate(
 
     def numbers(parameter: Tensor) -> Tensor:
         own, trainable = values.get(id(parameter)) or (parameter, parameter.requires_grad)
+        selection.claims(parameter)  # A function's modules are adopted once they are used.
         if selection.includes(parameter, trainable):
             selected.add(id(parameter))
         return own.detach() if own.dtype == dtype else own.detach().to(dtype)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ntkit.arrays import on_host
 from ntkit.extract.chain.snapshot import Opaque, Snapshot
 from ntkit.extract.chain.trace import TRACEABLE, Chain, trace_chain
+from ntkit.extract.closures import modules_in
 from ntkit.extract.modules import Changes
 from ntkit.extract.randomness import python_random_state
 from ntkit.extract.sandbox import Sandbox, shielded
@@ -25,6 +26,7 @@ from ntkit.torch_internals import (
     require_essentials,
 )
 
+FUNCTIONS = (FunctionType, MethodType)  # Beside modules, these may be chains.
 # The last opaque chain that proved repeatable: in a training loop, this saves proving it again.
 _LAST_SIGNATURE: list[tuple[object, ...]] = []
 
@@ -51,7 +53,7 @@ def recognise_chain(model: nn.Module) -> Chain | None:
 def known_chain(model: object) -> Chain | None:
     """Return the chain that a module or a function is, if its code is simple enough for a
     `Snapshot`. Such code has no side effects, and is traced again only after a change."""
-    if not isinstance(model, nn.Module | FunctionType | MethodType) or _has_global_hooks():
+    if not isinstance(model, (nn.Module, *FUNCTIONS)) or _has_global_hooks():
         return None
     return _with_numbers(_memory_of(model).chain)
 
@@ -84,7 +86,9 @@ def _recognise_simple(model: Any, snapshot: Snapshot) -> Chain | None:
         changes.begin(modules)  # A list can still grow, by `+=` on a local name for it.
     with ordinary_torch(own[0].device):
         chain = shielded(partial(trace_chain, model), changes.undo)
-    if not (chain and _is_sound(chain, model.parameters() if is_module else own)):
+    # A parameter has a name only if one of these holds it.
+    holders = [model] if is_module else modules_in(model).values()
+    if not (chain and _is_sound(chain, (t for holder in holders for t in holder.parameters()))):
         return None
     kinds = {(tensor.dtype, tensor.device) for tensor in own}
     if len(kinds) == 1 and all(tensor.requires_grad for tensor in _parameters_of(chain)):

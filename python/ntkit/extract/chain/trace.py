@@ -30,6 +30,7 @@ class Chain(NamedTuple):
 
     layers: list[Layer]
     encoding: Encoding | None
+    reshapes: bool  # It adds or drops an axis of length one.
     # If every layer is trainable, and all the model's parameters agree in these two.
     dtype: torch.dtype | None = None
     device: torch.device | None = None
@@ -170,7 +171,8 @@ def trace_chain(model: Callable[..., Any]) -> Chain | None:
     layers = trace.placeholders[id(output)][1]
     try:
         source = trace.sources[id(output)]
-        return Chain(list(layers), trace.recorder.encoding(source, layers[0].fan_in))
+        encoding = trace.recorder.encoding(source, layers[0].fan_in)
+        return Chain(list(layers), encoding, bool(trace.retired))
     except (IndexError, ValueError):  # There is no layer, or its input is no matrix.
         return None
 
