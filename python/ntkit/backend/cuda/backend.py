@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from ntkit.backend.cuda.blocks import assemble_on_device, stream_to_host
-from ntkit.backend.cuda.gpu import SMALL_WORKSPACE, Gpu, Method
+from ntkit.backend.cuda.gpu import SMALL_WORKSPACE, Gpu, Method, factors_of
 from ntkit.backend.cuda.self_check import COSINE_PASSES, SPLIT, dtype_of, failure, fallbacks_of
 from ntkit.backend.portable import Backend, Layer, is_thin
 from ntkit.errors import NTKRuntimeError, NTKValueError, warn_once
@@ -98,7 +98,7 @@ class CudaBackend(Backend):
         whole = gpu.plan(frugal, terms, out, symmetric).workspace_bytes
         if whole <= share * SMALL_WORKSPACE and gpu.holds(out):
             return SMALL_WORKSPACE, None
-        factors = {t.data_ptr(): t for term in terms for side in term[:2] for t in side}
+        factors = {t.data_ptr(): t for t in factors_of(terms)}
         held = sum(t.numel() * t.element_size() for t in factors.values())
         free = free_bytes(gpu.device) or 0
         allowed = int(min(max(_WORKSPACE_PER_FACTOR * held, SMALL_WORKSPACE), free / 2))

@@ -99,7 +99,7 @@ class Gpu:
         size = Plan(*self._native.plan(*product)).workspace_bytes
         workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
         self._launch(self._native.assemble, *product, (workspace.data_ptr(), size))
-        self.keep_for_stream(t for term in terms for side in term[:2] for t in side)
+        self.keep_for_stream(factors_of(terms))
 
     def keep_for_stream(self, tensors: Iterable[Tensor]) -> None:
         """A `Kernel` may have been made on another stream, and be dropped while work is queued."""
@@ -118,7 +118,9 @@ class Gpu:
     def _launch(self, function: Any, *arguments: object) -> None:
         try:
             with self.runtime.device(self.index):
-                function(*arguments, self.index, self.runtime.current_stream().cuda_stream)
+                function(
+                    *arguments, self.index, self.runtime.current_stream(self.index).cuda_stream
+                )
         except RuntimeError as error:
             raise NTKRuntimeError(
                 f"ntk: CUDA failed on cuda:{self.index} while {error}. Run `ntkit doctor`, or use "
@@ -130,9 +132,9 @@ class Gpu:
         return policies, method.multiprocessors or self.multiprocessors, method.limit
 
     def _views(self, terms: Sequence[Term]) -> list[tuple[object, ...]]:
-        own = self._own
+        seen = {id(factor): self._own(factor) for factor in factors_of(terms)}
         return [
-            (own(f), own(f_right), offset, own(g), own(g_right))
+            (seen[id(f)], seen[id(f_right)], offset, seen[id(g)], seen[id(g_right)])
             for (f, g), (f_right, g_right), offset in terms
         ]
 
@@ -141,6 +143,11 @@ class Gpu:
         assert self.holds(tensor), tensor.device
         assert tensor.dtype in (torch.float32, torch.float64) and not tensor.is_neg()
         return _view(tensor)
+
+
+def factors_of(terms: Sequence[Term]) -> Iterable[Tensor]:
+    """Return each tensor once, though both sides of a symmetric product have it."""
+    return {id(t): t for term in terms for side in term[:2] for t in side}.values()
 
 
 def _view(tensor: Tensor) -> tuple[object, ...]:
