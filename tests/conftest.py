@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -36,6 +38,14 @@ def _functions_take_the_graph_route(request, monkeypatch):
 @pytest.fixture
 def functions_recognised():
     """Lets ntkit sweep a function that is a plain chain, as it does outside the tests."""
+
+
+@pytest.fixture
+def no_collections():
+    """A full garbage collection, at a time of Python's choosing, makes ntkit trace chains again."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(params=ISAS)

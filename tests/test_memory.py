@@ -41,3 +41,18 @@ def test_a_job_schedulers_limit_counts_and_shared_memory_is_not_free(files, tmp_
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert _cgroup_room(str(tmp_path)) == [500]
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_gpus_cached_memory_counts_as_free(started, monkeypatch):
+    """Only the driver's answers are made up. Torch's own readers of them say what to expect."""
+    stats = {
+        f"{kind}_bytes": {"all": {"current": size, "peak": 9000}, "large_pool": {"current": 1}}
+        for kind, size in (("reserved", 700), ("allocated", 200))
+    }
+    monkeypatch.setattr(torch.cuda.memory, "is_initialized", lambda: started)
+    monkeypatch.setattr(torch._C, "_cuda_memoryStats", {1: stats}.__getitem__, raising=False)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (3000, 8000))
+    gpu = torch.device("cuda", 1)
+    cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    assert cached == 500 * started and memory.free_bytes(gpu) == 3000 + cached

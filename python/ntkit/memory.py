@@ -126,11 +126,10 @@ def free_bytes(device: torch.device) -> int | None:
     if not hasattr(library, "mem_get_info"):
         return None
     if hasattr(library, "memory_stats_as_nested_dict"):  # Each of the two below flattens all this.
-        stats = library.memory_stats_as_nested_dict(device)
-        sizes = [
-            stats[f"{kind}_bytes"]["all"]["current"] for kind in ("reserved", "allocated") if stats
-        ]
-        cached = sizes[0] - sizes[1] if sizes else 0
+        cached = 0
+        if stats := library.memory_stats_as_nested_dict(device):  # Empty before the first use.
+            reserved, allocated = stats["reserved_bytes"]["all"], stats["allocated_bytes"]["all"]
+            cached = reserved["current"] - allocated["current"]
     else:
         cached = library.memory_reserved(device) - library.memory_allocated(device)
     return library.mem_get_info(device)[0] + cached

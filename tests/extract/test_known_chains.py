@@ -1,5 +1,6 @@
 """A chain is traced once, and any change to it between calls is noticed."""
 
+import copy
 import gc
 import math
 import random
@@ -10,17 +11,19 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import ntkit
 import oracle
 import zoo
+from ntkit.compat.torch_func import empirical_ntk_jacobian_contraction
 from ntkit.extract import extractor
-from ntkit.extract.chain import recognise
-from ntkit.kernel import function
+from ntkit.extract.chain import recognise, snapshot
+from ntkit.kernel import direct, function
 from oracle import assert_close, points
 from products import chunked
 
-pytestmark = pytest.mark.usefixtures("functions_recognised")
+pytestmark = pytest.mark.usefixtures("functions_recognised", "no_collections")
 
 GAIN = 1.5
 settings = types.ModuleType("settings")
@@ -81,6 +84,12 @@ def _hook_again(net):
     net.c.weight.register_hook(lambda g: 3 * g)
 
 
+def _swap(net):
+    other = nn.Parameter(net.a.weight.detach().clone())
+    other.mark = 2.0
+    torch.utils.swap_tensors(net.a.weight, other)
+
+
 CHANGES = {
     "attribute": lambda net, f, patch: setattr(net, "own", 2.0),
     "class attribute": lambda net, f, patch: setattr(type(net).__base__, "shared", 2.0),
@@ -108,6 +117,16 @@ CHANGES = {
     "values": lambda net, f, patch: net.b.weight.data.mul_(2),
     "data": lambda net, f, patch: setattr(net.b.weight, "data", points(4, 4)),
     "shapes": lambda net, f, patch: _new_shapes(net),
+    "loaded": lambda net, f, patch: net.load_state_dict(siren()[0].state_dict()),
+    "loaded by assignment": lambda net, f, patch: net.b.load_state_dict(
+        siren()[0].b.state_dict(), assign=True
+    ),
+    "through NumPy": lambda net, f, patch: net.s.numpy().fill(0.5),
+    "tied": lambda net, f, patch: setattr(net.last[0], "weight", net.b.weight),
+    "parametrized": lambda net, f, patch: parametrize.register_parametrization(
+        net.b, "weight", nn.Tanh()
+    ),
+    "swapped": lambda net, f, patch: _swap(net),
     "frozen": lambda net, f, patch: net.b.weight.requires_grad_(False),
     "buffer's value": lambda net, f, patch: net.s.fill_(0.5),
     "hook": lambda net, f, patch: net.b.register_forward_hook(lambda m, x, z: z * z),
@@ -173,6 +192,77 @@ def test_a_model_is_not_kept_alive(refers_to_itself):
     if refers_to_itself:
         gc.collect()
     assert weight() is None
+
+
+def test_what_a_model_is_given_later_does_not_keep_it_alive():
+    net, x = ntkit.MLP([3, 4, 1]), points(5, 3).float()
+
+    def model(x):
+        return net(x)
+
+    ntkit.ntk(net, x), ntkit.ntk(model, x)
+    net.trainer, alive = types.SimpleNamespace(model=net), weakref.ref(net)
+    net = None
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_chain_outlasts_the_frequent_collections(monkeypatch):
+    net, x = ntkit.MLP([3, 4, 1]), points(5, 3).float()
+    gc.collect()
+    before = ntkit.ntk(net, x)
+    gc.collect(0)
+    forbid(monkeypatch, recognise, "trace_chain")
+    assert torch.equal(ntkit.ntk(net, x), before)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "forward"),
+    [
+        (torch.Tensor, "wave", lambda m, x: m.b(m.a(x).wave())),
+        (nn.Module, "wave", lambda m, x: m.b(m.wave(m.a(x)))),
+        (nn.Tanh, "__call__", lambda m, x: m.b(m.act(m.a(x)))),
+    ],
+)
+def test_a_patch_to_torchs_own_class_is_watched(owner, name, forward, monkeypatch):
+    scale, x = [1.0], points(5, 3)
+    monkeypatch.setattr(owner, name, lambda *z: torch.sin(scale[0] * z[-1]), raising=False)
+    net = zoo.two_layers(forward)
+    net.act = nn.Tanh()
+    for scale[0] in (1.0, 3.0):
+        assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+    monkeypatch.setattr(owner, name, lambda *z: z[-1].cos())
+    assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+
+
+def test_a_counter_in_a_list_makes_no_chain():
+    def forward(m, x):
+        calls = m.calls
+        calls += [None]
+        return m.b(torch.sin(len(calls) * m.a(x)))
+
+    net = zoo.two_layers(forward)
+    net.calls = []
+    assert recognise.recognise_chain(net) is None and net.calls == []
+
+
+def test_a_functions_route_does_not_depend_on_its_past():
+    net = ntkit.MLP([3, 4, 1])
+
+    def model(x):
+        return net(x)
+
+    with net.register_forward_hook(lambda *_: print(end="")):
+        assert recognise.known_chain(model) is None
+    assert recognise.known_chain(model) is not None
+
+
+def test_an_unknown_python_traces_every_time(monkeypatch):
+    monkeypatch.setattr(snapshot, "_IS_KNOWN_PYTHON", False)
+    net, x = ntkit.MLP([3, 4, 1], dtype=torch.float64), points(5, 3)
+    assert recognise.known_chain(net) is None and recognise.recognise_chain(net) is not None
+    for model in (net, lambda x: net(x)):
+        assert_close(ntkit.ntk(model, x), oracle.kernel(net, x))
 
 
 @pytest.mark.parametrize("name", {**zoo.CHAINS, **zoo.OTHERS})
@@ -251,6 +341,77 @@ def test_a_fixed_encoding_keeps_the_closed_form(name, monkeypatch):
     x[7, 1] = math.inf
     with pytest.raises(ntkit.NTKError, match="x has infinity in row 7"):
         ntkit.ntk(net, x)
+
+
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_float32_constants_round_as_they_do_in_the_model(made_inside, monkeypatch):
+    def encode(m, x):
+        bands = 2 ** torch.linspace(0, 9, 3) if made_inside else m.plain
+        return torch.cat([torch.sin(band * math.pi * x) for band in bands], -1)
+
+    net, x = encoded(encode, 9), points(5, 3)
+    net.plain = torch.tensor([1.0, 30.0, 512.0])  # `double()` leaves such an attribute alone.
+    forbid(monkeypatch, extractor, "capture")
+    assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+    assert_close(ntkit.Kernel(net, x).dense(), oracle.kernel(net, x))
+
+
+def test_a_float32_encoding_can_be_widened():
+    net = encoded(lambda m, x: x @ torch.arange(6.0).view(3, 2) @ m.rows[:2], 3).float()
+    wide = copy.deepcopy(net).double()
+    expected = oracle.kernel(
+        lambda x: wide.b(wide.a(x @ torch.arange(6.0).view(3, 2).double() @ wide.rows[:2]).tanh()),
+        points(5, 3),
+        parameters=[*wide.a.parameters(), *wide.b.parameters()],
+    )
+    assert_close(ntkit.ntk(net, points(5, 3), dtype=torch.float64), expected)
+
+
+def test_an_encoding_that_the_model_cannot_run_is_an_error():
+    net = encoded(lambda m, x: x @ m.plain, 3)
+    net.plain = points(3, 3).float()
+    with pytest.raises(ntkit.NTKError, match="same dtype"):
+        ntkit.ntk(net, points(5, 3))
+
+
+@pytest.mark.parametrize(
+    "bands",
+    [
+        lambda m: torch.arange(m.level),
+        lambda m: torch.arange(0, end=m.level),
+        lambda m: m.bands[m.mask],
+        lambda m: m.bands[: m.level],
+    ],
+)
+def test_bands_that_a_tensor_lets_in_one_by_one(bands):
+    net, x = encoded(lambda m, x: sum(torch.cos(x * k) for k in bands(m)), 3), points(5, 3)
+    net.level, net.mask = torch.tensor(1), torch.tensor([True, False])
+    for _ in range(2):
+        assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+        net.level += 1
+        net.mask[1] = True
+
+
+def test_a_function_of_one_sample_has_its_own_axes():
+    def of_sample(p, x):
+        features = torch.stack([x.sin(), x.cos()], 1).flatten(-2)  # A batch's are in another order.
+        return torch.tanh(features @ p[0].T) @ p[1].T
+
+    p, x = [points(5, 6).requires_grad_(), points(2, 5).requires_grad_()], points(4, 3)
+    expected = oracle.full_kernel(lambda x: torch.stack([of_sample(p, row) for row in x]), x, x, p)
+    assert_close(empirical_ntk_jacobian_contraction(of_sample, p, x, x), expected)
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")]
+)
+def test_the_direct_way_declines_when_memory_runs_out(error, monkeypatch):
+    def fail(*_):
+        raise error
+
+    net, x = ntkit.MLP([3, 4, 1], dtype=torch.float64), points(5, 3)
+    monkeypatch.setattr(direct, "allocate", fail)
+    assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
 
 
 def test_an_encoding_that_becomes_trainable_counts():

@@ -1,8 +1,10 @@
 """Kernels written to .npy files, and what a kill or a full disk leaves."""
 
 import errno
+import hashlib
 import json
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -16,6 +18,7 @@ import torch
 import ntkit
 import oracle
 import wild_zoo
+from ntkit.extract.chain import recognise
 from ntkit.kernel import disk, resuming
 from oracle import assert_close, points
 from products import jacobian_of
@@ -142,6 +145,30 @@ def test_another_release_and_thread_count_go_on(path, name, monkeypatch, set_thr
     set_threads(1)
     found = ntkit.ntk(net, x, out=path, progress=heard.append)
     assert_close(np.array(found), oracle.kernel(net, x))
+    assert heard[0] > 0.4
+
+
+@pytest.mark.usefixtures("functions_recognised")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_file_from_before_functions_were_swept_goes_on(path, dtype, monkeypatch):
+    def origin_of_7ab75a5(gram, mark):
+        software = "0.1.0", torch.__version__, np.__version__, gram.backend.label
+        machine = platform.node(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+        options = sorted(
+            one for one in os.environ.items() if one[0].startswith(resuming._LIBRARIES)
+        )
+        factors = [(own.device, own.ranges[0], own.cost()) for own in (gram.left, gram.right)]
+        return hashlib.sha256(
+            repr((mark, software, machine, options, factors)).encode()
+        ).hexdigest()
+
+    net, heard = ntkit.MLP([2, 9, 9, 2], dtype=torch.float64), []
+    with monkeypatch.context() as patch:
+        patch.setattr(recognise, "FUNCTIONS", ())
+        patch.setattr(resuming, "_origin", origin_of_7ab75a5)
+        interrupted(path, lambda x: net(x), dtype=dtype)
+    found = ntkit.ntk(lambda x: net(x), X, out=path, dtype=dtype, progress=heard.append)
+    assert_close(np.array(found), oracle.kernel(net, X), 1e-12 if dtype == torch.float64 else 1e-4)
     assert heard[0] > 0.4
 
 

@@ -11,6 +11,8 @@ from ntkit.extract import finite
 from ntkit.torch_internals import DispatchMode
 from oracle import assert_close, points
 
+pytestmark = pytest.mark.usefixtures("no_collections")
+
 
 class Launches(DispatchMode):
     """Lists the operations that do more than make a view or reserve memory."""

@@ -13,7 +13,7 @@ from ntkit.arrays import Inputs, as_tensor
 from ntkit.compat._nests import is_array, leaves_by_path, with_tensors
 from ntkit.compat._samples import by_loop, by_vmap, without_branches
 from ntkit.errors import NTKTypeError, NTKValueError
-from ntkit.extract.chain.trace import is_placeholder
+from ntkit.extract.chain.trace import is_placeholder, mark_as_one_sample
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.request import Request
 from ntkit.torch_internals import trees
@@ -44,7 +44,7 @@ class Call:
             raise NTKTypeError(f"ntk: expected a function, not {type(function).__name__}.")
         if not axes:
             raise NTKTypeError(f"ntk: {name} holds no tensor or array with one row per sample.")
-        self.name, self._function, self._takes, self._out_axes = name, function, takes, out_axes
+        self.name, self._function, self.takes, self._out_axes = name, function, takes, out_axes
         self._leaves, self._axes = leaves_by_path((x, options)), axes
         self._structure = trees.tree_structure((x, options))
         self.rows = [_samples_first(self._leaves[path], axis) for path, axis in axes.items()]
@@ -75,9 +75,9 @@ class Call:
 
     def joined(self, params: Any, rows: list[Tensor], leaves: list[Tensor]) -> Tensor:
         """Return all the outputs side by side, as (samples, outputs), attached to `leaves`."""
-        if self._takes == "batch" or (self._takes == "separable" and len(rows[0]) == 0):
+        if self.takes == "batch" or (self.takes == "separable" and len(rows[0]) == 0):
             return self._on_batch(params, rows)
-        if self._takes == "separable" and not self._loops:
+        if self.takes == "separable" and not self._loops:
             y = without_branches(lambda: self._on_batch(params, [t.clone() for t in rows]))
             if y is not None:
                 return y
@@ -96,7 +96,7 @@ class Call:
 
     def _on_sample(self, params: Any, *sample: Tensor) -> Tensor:
         own = [tensor.clone() for tensor in sample]  # A failed attempt may have written to them.
-        if self._takes == "separable":
+        if self.takes == "separable":
             return self._on_batch(params, [tensor.unsqueeze(0) for tensor in own]).squeeze(0)
         y = self.plainly(params, own)
         if not isinstance(y, Tensor):
@@ -202,6 +202,8 @@ class Bound(nn.Module):
                 t.reshape(len(t), *own.shape[1:]) if _is_one_grid(own) else t for t, own in pairs
             ]
             return self.call.joined(params, given, leaves)
+        if self.call.takes == "sample":
+            mark_as_one_sample(rows[0])
         y = self.call.plainly(params, list(rows)) if self.call.may_be_a_chain() else None
         if not isinstance(y, Tensor) or self.call.sample_axes(_MATRIX) != [0]:
             raise NTKValueError("not a chain")

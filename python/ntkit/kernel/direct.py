@@ -26,7 +26,7 @@ from ntkit.full_precision import unrounded
 from ntkit.jacobian.terms import Side, Term, Terms
 from ntkit.kernel.destination import destination, require_room
 from ntkit.kernel.gram import dense_shape
-from ntkit.memory import allocate, chosen_budget, working_budget, worth_trying
+from ntkit.memory import allocate, chosen_budget, ran_out_of_memory, working_budget, worth_trying
 from ntkit.progress import ProgressOption, reporting
 from ntkit.torch_internals import is_transformed
 
@@ -72,8 +72,10 @@ def chain_kernel(
             result = allocate(shape, dtype, device)
         else:
             result = destination(out, shape, dtype, device)
-    except torch.OutOfMemoryError:
-        return None
+    except RuntimeError as error:
+        if ran_out_of_memory(error):
+            return None
+        raise
     if outputs == "full":
         by_samples = result.permute(0, 2, 1, 3)
     else:

@@ -26,6 +26,8 @@ MIRRORS = {"matrix": (1, 0), "trace": (1, 0), "diagonal": (1, 0, 2), "full": (1,
 _OTHER = "is of another model, input or option"
 _GO_BACK = "Go back to that to resume it"
 _LIBRARIES = ("MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "ATEN_", "CUBLAS_")  # They steer rounding.
+# Raise this whenever some model's factors come to be rounded differently, as on another route.
+_ARITHMETIC = 2
 
 
 def file_tiles(gram: Gram, side: int) -> list[Tile]:
@@ -118,7 +120,7 @@ def _read_band(
 
 def _origin(gram: Gram, mark: str) -> str:
     """Hash a fingerprint with all that decides its bits, apart from the model and the input."""
-    software = __version__, torch.__version__, np.__version__, gram.backend.label
+    software = __version__, _ARITHMETIC, torch.__version__, np.__version__, gram.backend.label
     machine = platform.node(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     options = sorted(item for item in os.environ.items() if item[0].startswith(_LIBRARIES))
     factors = [(own.device, own.ranges[0], own.cost()) for own in (gram.left, gram.right)]

@@ -62,15 +62,18 @@ def backpropagate(
     batch.require_finite()
     layers, x, selected = chain.layers, batch.cast(dtype).tensors[0], set()
 
-    def numbers(parameter: Tensor) -> Tensor:
+    def current(parameter: Tensor) -> Tensor:
         own, trainable = values.get(id(parameter)) or (parameter, parameter.requires_grad)
         selection.claims(parameter)  # A function's modules are adopted once they are used.
         if selection.includes(parameter, trainable):
             selected.add(id(parameter))
-        return own.detach() if own.dtype == dtype else own.detach().to(dtype)
+        return own.detach()
+
+    def numbers(parameter: Tensor) -> Tensor:
+        return own if (own := current(parameter)).dtype == dtype else own.to(dtype)
 
     if chain.encoding is not None:
-        x = chain.encoding(x, numbers)
+        x = chain.encoding(x, current)
     plain = [
         Layer(
             numbers(weight).T if flipped else numbers(weight),

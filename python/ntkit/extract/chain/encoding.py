@@ -25,7 +25,8 @@ _FLATTENS, _UNSQUEEZES = _functions("flatten"), _functions("unsqueeze")
 _TRANSPOSES = {*_functions("t transpose permute"), Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _ON_DATA = {*_ELEMENTWISE, *_PRODUCTS, *_JOINS, *_FLATTENS, *_UNSQUEEZES}
 _ON_DATA |= {torch.stack, Tensor.__getitem__}
-OPERATIONS = {*_ON_DATA, *_TRANSPOSES, *_functions("view reshape unbind arange linspace")}
+_RANGES = _functions("arange linspace")
+OPERATIONS = {*_ON_DATA, *_TRANSPOSES, *_RANGES, *_functions("view reshape unbind")}
 
 
 class _Earlier(NamedTuple):
@@ -59,23 +60,38 @@ class Encoding:
     """Holds the steps from x to the first layer's input, which is the last step's result."""
 
     steps: list[_Step]
-    width: int  # The first layer's.
+    width: int  # This and the dtype are the first layer's.
+    dtype: torch.dtype
     _sizes: dict[int, int | None] = field(default_factory=dict)
 
     def __call__(self, x: Tensor, numbers: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
-        """Encode x, (samples, features). `numbers` gives the values of a constant."""
-        return self._values(x, numbers)[-1].contiguous()
+        """Encode x, (samples, features). `numbers` gives the values of a constant. In the model's
+        own dtype, each step rounds as the model's does: float32 bands stay float32."""
 
-    def _values(self, x: Tensor, numbers: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        def constant(leaf: Tensor) -> Tensor:
+            converts = x.dtype != self.dtype and leaf.is_floating_point()
+            return numbers(leaf).to(x.dtype) if converts else numbers(leaf)
+
+        return self._values(x, constant, True)[-1].detach().to(x.dtype).contiguous()
+
+    def _values(self, x: Tensor, constant: Callable[[Tensor], Tensor], casts: bool) -> list[Tensor]:
+        """If it `casts`, a product takes two dtypes, which it may meet in another precision."""
+
         def filled(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return numbers(leaf).to(x.dtype) if leaf.is_floating_point() else leaf
+                return constant(leaf)
             return values[leaf.place] if type(leaf) is _Earlier else leaf
 
         values = [x]
         for function, args, options in self.steps:
-            value = function(*_mapped(filled, args), **_mapped(filled, options))
-            values.append(value.to(x.dtype) if value.is_floating_point() else value)
+            given, named = _mapped(filled, (args, options))
+            if casts and function in _PRODUCTS:
+                operands = [*given, *named.values()]
+                if len({one.dtype for one in operands if one is not None}) > 1:
+                    given, named = _mapped(
+                        lambda one: one if one is None else one.to(x.dtype), (given, named)
+                    )
+            values.append(function(*given, **named))
         return values
 
     def numbers_held(self, x: Tensor) -> int | None:
@@ -83,15 +99,17 @@ class Encoding:
         if x.ndim != 2 or not x.is_floating_point():
             return None
         if (features := x.shape[1]) not in self._sizes:
-            self._sizes[features] = self._tried(x.new_zeros(1, features, dtype=torch.float32))
+            self._sizes[features] = self._tried(x.new_zeros(1, features, dtype=self.dtype))
         return self._sizes[features]
 
     def _tried(self, sample: Tensor) -> int | None:
         try:
-            once, twice = (self._values(x, Tensor.detach) for x in (sample, sample.repeat(2, 1)))
+            once, twice = (
+                self._values(x, Tensor.detach, False) for x in (sample, sample.repeat(2, 1))
+            )
         except (RuntimeError, IndexError, TypeError):  # The model's own call will show the cause.
             return None
-        if once[-1].shape != (1, self.width):
+        if once[-1].shape != (1, self.width) or once[-1].dtype != self.dtype:
             return None
         return sum(two.numel() - one.numel() for one, two in zip(once, twice, strict=True))
 
@@ -121,6 +139,11 @@ class Recorder:
             return False
         if function is functional.linear and nn.Parameter in map(type, (*args, *options.values())):
             return False  # A frozen layer is still a layer.
+        if function not in _ELEMENTWISE and function not in _PRODUCTS:
+            # A count or a mask that is a tensor would let its values, unwatched, decide a shape.
+            settings = (*args[function not in _RANGES :], *options.values())
+            if any(isinstance(leaf, Tensor) for leaf in _leaves(settings)):
+                return False
         return all(map(self._is_fixed, _leaves((*args, *options.values()))))
 
     def _is_fixed(self, leaf: Any) -> bool:
@@ -193,11 +216,11 @@ class Recorder:
         _require(type(axis) is int and axis % axes > 0 and "end_dim" not in options)
         return axis % axes + 1 if function in _FLATTENS else axes
 
-    def encoding(self, result: Tensor, width: int) -> Encoding | None:
+    def encoding(self, result: Tensor, width: int, dtype: torch.dtype) -> Encoding | None:
         """Return the steps that lead to a first layer's input, or None if that is x itself."""
         _require(self._axes[id(result)] == 2)
         place = self._places[id(result)][1]
-        return Encoding(self._steps[:place], width) if place else None
+        return Encoding(self._steps[:place], width, dtype) if place else None
 
 
 def _require(condition: bool) -> None:

@@ -1,5 +1,6 @@
 """Decides whether a model is a plain chain, and remembers that until the model changes."""
 
+import gc
 import math
 import weakref
 from collections.abc import Iterable
@@ -39,7 +40,23 @@ class _Memory(NamedTuple):
     chain: Chain | None
 
 
-_KNOWN: dict[int, _Memory] = {}  # By the model's id.
+class _Memories(dict[int, _Memory]):
+    """Holds them by the model's id, until the next full garbage collection.
+
+    A snapshot holds a model's own dicts, and so whatever is put there later, such as a trainer that
+    refers to the model. Were this table reachable, that model could never be freed.
+    """
+
+    _latest: "weakref.ref[_Memories] | None" = None
+    _itself: "_Memories"
+
+    @classmethod
+    def current(cls) -> "_Memories":
+        if cls._latest is None or (table := cls._latest()) is None:
+            table = cls()
+            table._itself, cls._latest = table, weakref.ref(table)
+            gc.collect(1)  # That moves it to the oldest generation, which is seldom collected.
+        return table
 
 
 def recognise_chain(model: nn.Module) -> Chain | None:
@@ -63,16 +80,21 @@ def _has_global_hooks() -> bool:
 
 
 def _memory_of(model: Any) -> _Memory:
-    memory = _KNOWN.get(id(model))
+    known = _Memories.current()
+    memory = known.get(id(model))
     if memory is None or (memory.snapshot is not None and not memory.snapshot.holds()):
         require_essentials()
         try:
             snapshot = Snapshot(model, TRACEABLE)
+            chain = _recognise_simple(model, snapshot)
         except (Opaque, RecursionError):
-            snapshot = None
-        chain = None if snapshot is None else _recognise_simple(model, snapshot)
-        memory = _Memory(weakref.ref(model, partial(_KNOWN.pop, id(model))), snapshot, chain)
-        _KNOWN[id(model)] = memory
+            snapshot = chain = None
+        memory = _Memory(weakref.ref(model, partial(known.pop, id(model))), snapshot, chain)
+        # An opaque function is not traced, so its route and its bits would depend on its past.
+        if snapshot is None and not isinstance(model, nn.Module):
+            known.pop(id(model), None)
+        else:
+            known[id(model)] = memory
     return memory
 
 
@@ -82,10 +104,17 @@ def _recognise_simple(model: Any, snapshot: Snapshot) -> Chain | None:
     own = [tensor for tensor in snapshot.tensors if isinstance(tensor, nn.Parameter)]
     if not (own and _are_eager(modules)):
         return None
-    if modules:
-        changes.begin(modules)  # A list can still grow, by `+=` on a local name for it.
+
+    def traced() -> Chain | None:
+        if modules:
+            changes.begin(modules)
+        chain = trace_chain(model)
+        if not snapshot.holds():  # A list can still grow, by `+=` on a local name for it.
+            raise Opaque
+        return chain
+
     with ordinary_torch(own[0].device):
-        chain = shielded(partial(trace_chain, model), changes.undo)
+        chain = shielded(traced, changes.undo)
     # A parameter has a name only if one of these holds it.
     holders = [model] if is_module else modules_in(model).values()
     if not (chain and _is_sound(chain, (t for holder in holders for t in holder.parameters()))):
@@ -110,7 +139,8 @@ def _recognise_opaque(model: nn.Module) -> Chain | None:
             if not again or signature != _signature(model, again) or drawn != python_random_state():
                 return None
             _LAST_SIGNATURE[:] = signature
-            _KNOWN.pop(id(model), None)  # It may have lost what made it opaque, such as a hook.
+            # It may have lost what made it opaque, such as a hook.
+            _Memories.current().pop(id(model), None)
         return chain
 
     if not _are_eager(modules):

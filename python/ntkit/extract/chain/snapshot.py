@@ -10,11 +10,20 @@ import dis
 import functools
 import math
 import operator
+import re
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Collection
 from itertools import chain, repeat
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +46,16 @@ _UNSAFE -= {"forward", "children", "items", "keys", "values", "get", "add", "req
 _NOT_IN_A_CALL = {"__init__", "__repr__", "__getstate__", "__setstate__", "__annotate_func__"}
 _READS_VARIABLE = ("LOAD_GLOBAL", "LOAD_DEREF")
 _READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
-_WRITES = ("STORE_", "DELETE_", "IMPORT_", "LOAD_BUILD_CLASS", "LOAD_NAME", "MATCH_")
+# These instructions work only on the function's own stack and variables. They were chosen from the
+# full list of each of these versions, and a later one may give any of them another meaning.
+_IS_KNOWN_PYTHON = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
+_LOCAL = re.compile(
+    r"(BINARY|INPLACE|UNARY|BUILD|CALL|JUMP|POP|UNPACK|LIST|DICT|ROT|DUP|COPY|FORMAT|RETURN|YIELD"
+    r"|(LOAD|STORE|DELETE)_FAST)(_\w+)?|(COMPARE|CONTAINS|IS)_OP|MAKE_(CELL|FUNCTION)"
+    r"|LOAD_(CONST|SMALL_INT|COMMON_CONSTANT|ASSERTION_ERROR|CLOSURE)|(SET|MAP)_ADD|SET_UPDATE"
+    r"|GET_ITER|FOR_ITER|END_FOR|GEN_START|RESUME|NOP|NOT_TAKEN|PUSH_NULL|SWAP|TO_BOOL|PRECALL"
+    r"|KW_NAMES|SET_FUNCTION_ATTRIBUTE|CONVERT_VALUE|RAISE_VARARGS|RERAISE"
+)
 
 
 class Opaque(Exception):
@@ -54,7 +72,7 @@ class _Reads(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _reads_of(code: CodeType) -> _Reads | None:
-    """Return None if the code writes to anything but its own variables."""
+    """Return None if the code may write to anything but its own variables."""
     reads, path = _Reads([], [], set()), list[str]()
     for step in dis.get_instructions(code):
         kind, name = step.opname, step.argval
@@ -64,8 +82,8 @@ def _reads_of(code: CodeType) -> _Reads | None:
             reads.attributes.add(name)
             path.append(name)
         elif kind != "EXTENDED_ARG":
-            is_local = "FAST" in kind or (kind == "STORE_DEREF" and name in code.co_cellvars)
-            if kind.startswith(_WRITES) and not is_local:
+            is_own_cell = kind == "STORE_DEREF" and name not in code.co_freevars
+            if not (is_own_cell or _LOCAL.fullmatch(kind)):
                 return None
             path = []
     for inner in (_reads_of(value) for value in code.co_consts if isinstance(value, CodeType)):
@@ -78,11 +96,20 @@ def _reads_of(code: CodeType) -> _Reads | None:
     return None if unsafe else reads
 
 
+def _is_torchs(member: object) -> bool:
+    """Return whether a member of one of torch's classes is its own, and not a user's patch."""
+    if type(member) is FunctionType:
+        return str(member.__globals__.get("__name__")).startswith("torch.")
+    return type(member) in (MethodDescriptorType, GetSetDescriptorType)
+
+
 class Snapshot:
     """Holds the identity of each object that a model can reach, but not the model itself, nor the
     values of its tensors. `trusted` has the ids of further objects that have no state."""
 
     def __init__(self, model: object, trusted: Collection[int]) -> None:
+        if not _IS_KNOWN_PYTHON:
+            raise Opaque
         self.modules: list[nn.Module] = []  # Apart from the model.
         self.tensors: list[Tensor] = []
         self._root, self._trusted = id(model), trusted
@@ -98,10 +125,13 @@ class Snapshot:
 
         self._open(model, weakref.proxy(model))
         done: set[tuple[type, str]] = set()
-        while rest := {(c, n) for c in self._classes for n in self._names & vars(c).keys()} - done:
+        while rest := self._members_read() - done:
             done |= rest
             for kind, name in rest:
-                self._visit(vars(kind)[name])
+                if kind in self._classes:
+                    self._visit(vars(kind)[name])
+                else:
+                    self._visit_patch(self._watch(kind, name))
         self._lengths, self._objects = list(map(len, self._views)), list(self._objects_now())
         self._traits = list(map(traits_of, self.tensors))
 
@@ -116,6 +146,10 @@ class Snapshot:
             )
         except (ValueError, RuntimeError):  # A variable was deleted, or another thread is editing.
             return False
+
+    def _members_read(self) -> set[tuple[type, str]]:
+        kinds = (*self._classes, Tensor, nn.Parameter, nn.Module)
+        return {(kind, name) for kind in kinds for name in self._names & vars(kind).keys()}
 
     def _objects_now(self) -> "chain[object]":
         return chain(
@@ -142,6 +176,10 @@ class Snapshot:
             self._met.add(key)
             self._open(value, value)
 
+    def _visit_patch(self, member: object) -> None:
+        if not _is_torchs(member):
+            self._visit(member)
+
     def _open(self, value: Any, handle: object) -> None:
         """Watch an object and all that it leads to. `handle` is what may be kept of it."""
         kind = type(value)
@@ -151,7 +189,7 @@ class Snapshot:
             self._module(value, handle)
         elif kind in (Tensor, nn.Parameter) and not value.is_nested:
             self.tensors.append(value)
-            self._visit(vars(value))
+            self._visit(self._watch(value, "__dict__"))  # `swap_tensors` replaces it.
             self._visit(traits_of(value)[-1])
         elif kind is FunctionType:
             self._function(value, handle)
@@ -185,14 +223,14 @@ class Snapshot:
         self._classes.add(kind)
         members = vars(kind)
         self._views.append(members.values())
-        self._watch(kind, "__call__")
+        self._visit_patch(self._watch(kind, "__call__"))
         self._watch(kind, "__mro__")
         self._visit(members.get("forward"))  # Most models that are opaque show it here, and soon.
-        if not kind.__module__.startswith("torch.nn.modules."):
-            for name, member in members.items():
-                is_implicit = name.startswith("__") or (name[0] == "_" and name in _UNSAFE)
-                if is_implicit and callable(member) and name not in _NOT_IN_A_CALL:
-                    self._visit(member)
+        is_torchs = kind.__module__.startswith("torch.nn.modules.")
+        for name, member in list(members.items()):
+            is_implicit = name.startswith("__") or (name[0] == "_" and name in _UNSAFE)
+            if is_implicit and callable(member) and name not in _NOT_IN_A_CALL:
+                self._visit_patch(member) if is_torchs else self._visit(member)
 
     def _function(self, function: FunctionType, handle: object) -> None:
         code = self._watch(handle, "__code__")

@@ -19,10 +19,7 @@ from torch.overrides import TorchFunctionMode
 from ntkit.backend.portable import Layer
 from ntkit.extract.chain.encoding import OPERATIONS, Encoding, Recorder
 from ntkit.networks.activations import ACTIVATIONS
-from ntkit.torch_internals import (
-    base_of,
-    gradient_hooks,
-)
+from ntkit.torch_internals import base_of, gradient_hooks
 
 
 class Chain(NamedTuple):
@@ -39,6 +36,12 @@ class Chain(NamedTuple):
 def is_placeholder(x: Tensor) -> bool:
     """Return whether a module is being traced, and has not been given data."""
     return "ntkit_placeholder" in vars(x)
+
+
+def mark_as_one_sample(placeholder: Tensor) -> None:
+    """Say that the model takes one sample. An encoding counts axes as a batch has them, and so it
+    is not recognised then."""
+    vars(placeholder)["ntkit_one_sample"] = True
 
 
 class _Unrecognised(Exception):
@@ -170,11 +173,13 @@ def trace_chain(model: Callable[..., Any]) -> Chain | None:
         return None
     layers = trace.placeholders[id(output)][1]
     try:
-        source = trace.sources[id(output)]
-        encoding = trace.recorder.encoding(source, layers[0].fan_in)
-        return Chain(list(layers), encoding, bool(trace.retired))
+        source, first = trace.sources[id(output)], layers[0]
+        encoding = trace.recorder.encoding(source, first.fan_in, first.weight.dtype)
     except (IndexError, ValueError):  # There is no layer, or its input is no matrix.
         return None
+    if encoding and "ntkit_one_sample" in vars(trace.x):
+        return None
+    return Chain(list(layers), encoding, bool(trace.retired))
 
 
 def _expect(condition: bool) -> None:
