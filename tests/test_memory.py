@@ -1,6 +1,7 @@
 import pytest
+import torch
 
-from ntkit.memory import _cgroup_room, format_bytes
+from ntkit.memory import _cgroup_room, format_bytes, free_bytes
 
 
 @pytest.mark.parametrize(
@@ -55,4 +56,4 @@ def test_a_gpus_cached_memory_counts_as_free(started, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (3000, 8000))
     gpu = torch.device("cuda", 1)
     cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
-    assert cached == 500 * started and memory.free_bytes(gpu) == 3000 + cached
+    assert cached == 500 * started and free_bytes(gpu) == 3000 + cached
