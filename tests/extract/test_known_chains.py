@@ -473,6 +473,20 @@ def test_chunks_never_mix_two_states_of_an_encoding():
         kernel.dense()
 
 
+@pytest.mark.parametrize("encode", [lambda m, x: x, lambda m, x: x * m.gain])
+@pytest.mark.parametrize("behind_a_function", [False, True])
+def test_chunks_of_a_chain_outlive_a_change_but_are_not_copied_after_it(behind_a_function, encode):
+    net = zoo.two_layers(lambda m, x: m.b(torch.sin(m.s * m.a(encode(m, x)))), s=1.0, gain=2.0)
+    nn.init.zeros_(net.b.weight)  # The output then shows no change.
+    expected = oracle.kernel(net, points(40, 3))
+    kernel, _ = chunked((lambda x: net(x)) if behind_a_function else net, points(40, 3))
+    assert_close(copy.deepcopy(kernel).dense(), expected)
+    net.s = 3.0
+    assert_close(kernel.dense(), expected)
+    with pytest.raises(ntkit.NTKError, match="the model has changed"):
+        copy.deepcopy(kernel)
+
+
 def _random_step(rng):
     """Every axis has three entries, so that no shape gives away which one is the samples'."""
     axis, constant = rng.randint(-3, 2), points(27, 1).view(3, 3, 3)[(0,) * rng.randint(0, 3)]

@@ -15,7 +15,7 @@ from ntkit.backend.portable import Backend
 from ntkit.errors import NTKError, NTKTypeError, NTKValueError, warn
 from ntkit.extract.batch import Batch
 from ntkit.extract.chain import backpropagate as chain
-from ntkit.extract.chain.recognise import known_chain, recognise_chain
+from ntkit.extract.chain.recognise import is_still, known_chain, recognise_chain
 from ntkit.extract.chunking import Evaluate, in_chunks, too_large
 from ntkit.extract.finite import require_finite_kernel
 from ntkit.extract.footprint import WHOLE_SHARE, TooLarge, trial_for
@@ -86,6 +86,10 @@ class Extractor:
     @property
     def outputs(self) -> int | None:
         return None if self._chain is None else self._chain.layers[-1].fan_out
+
+    def is_outdated(self) -> bool:
+        """Return whether it evaluates a chain that the model no longer is."""
+        return self._chain is not None and not is_still(self.model, self._chain)
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """List the model's dense parameters and buffers, as far as they are known."""

@@ -75,6 +75,8 @@ class State(NamedTuple):
             return plain | {"jacobian": to_plain(jacobian)}
         assert self.recipe is not None
         first, extractor = jacobian.block(jacobian.ranges[0]), self.recipe.extractor
+        if extractor.is_outdated():  # What is stored is the model, and not its chain.
+            raise changed("the model")
         source = {
             "model": extractor.model,
             "x": self.recipe.batch.arguments(),

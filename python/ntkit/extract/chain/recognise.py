@@ -75,6 +75,12 @@ def known_chain(model: object) -> Chain | None:
     return _with_numbers(_memory_of(model).chain)
 
 
+def is_still(model: object, chain: Chain) -> bool:
+    """Return whether the model is the chain that it was, apart from its tensors' values."""
+    now = recognise_chain(model) if isinstance(model, nn.Module) else known_chain(model)
+    return now is not None and _steps_of(now) == _steps_of(chain)
+
+
 def _has_global_hooks() -> bool:
     return not all(map(Sandbox.is_own_hook, forward_hooks())) or has_backward_hooks(())
 
@@ -84,6 +90,7 @@ def _memory_of(model: Any) -> _Memory:
     memory = known.get(id(model))
     if memory is None or (memory.snapshot is not None and not memory.snapshot.holds()):
         require_essentials()
+        snapshot: Snapshot | None
         try:
             snapshot = Snapshot(model, TRACEABLE)
             chain = _recognise_simple(model, snapshot)
@@ -173,8 +180,12 @@ def _is_sound(chain: Chain, own: Iterable[Tensor]) -> bool:
 
 
 def _signature(model: nn.Module, chain: Chain) -> list[tuple[object, ...]]:
+    return [(id(model), model.training), *_steps_of(chain)]
+
+
+def _steps_of(chain: Chain) -> list[tuple[object, ...]]:
     steps = [(id(w), flipped, id(bias), *rest) for w, flipped, _, _, bias, *rest in chain.layers]
-    return [(id(model), model.training, chain.encoding and chain.encoding.signature()), *steps]
+    return [(chain.encoding and chain.encoding.signature(),), *steps]
 
 
 def _with_numbers(chain: Chain | None) -> Chain | None:
