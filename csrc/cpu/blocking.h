@@ -4,6 +4,10 @@
 #include <cstddef>
 #include <memory>
 
+#if __has_include(<unistd.h>)
+#include <unistd.h>
+#endif
+
 #include "core/tiles.h"
 #include "cpu/isa.h"
 
@@ -13,8 +17,17 @@ namespace ntkit::cpu {
 constexpr Index kTileRows = 768;
 constexpr Index kRowMultiple = 24;  // Of every instruction set's strip.
 
-constexpr Index widest_tile(Scalar scalar) {
-  return kPanelBytes / (scalar == Scalar::float32 ? 4 : 8);
+// A run of panels takes about three eighths of a core's L2 cache. A wider tile reads the left
+// factors less often, but its buffers grow, so it is at most twice the usual width.
+inline Index widest_tile(Scalar scalar) {
+  constexpr Index kUsualCache = 512 * 1024;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const Index cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#else
+  constexpr Index cache = 0;
+#endif
+  const Index halves = cache > 0 ? greater(lesser(2 * cache / kUsualCache, 4), 1) : 2;
+  return halves * (kPanelBytes / 2) / (scalar == Scalar::float32 ? 4 : 8);
 }
 
 // Waking a thread takes about as long as a million multiply-adds. The cap is there because OpenMP

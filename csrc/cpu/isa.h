@@ -10,8 +10,8 @@ namespace ntkit::cpu {
 // shape and thread count, and so are the bits of the result.
 constexpr Index kDepth = 256;
 
-// Of one row of a tile. A run of panels is then 192 KiB, which leaves room in a 512 KiB L2 cache.
-// It is a multiple of every instruction set's panel, and so is kPullRun.
+// Of one row of a usual tile. A run of panels is then 192 KiB, which leaves room in a 512 KiB L2
+// cache. Half of it is a multiple of every instruction set's panel, and so is kPullRun.
 constexpr Index kPanelBytes = 768;
 constexpr Index kPullRun = 192;  // Samples.
 
