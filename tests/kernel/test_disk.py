@@ -214,17 +214,17 @@ def test_damage_is_noticed_and_the_advice_works(path, damage, message):
 
 
 def test_a_full_disk(path, monkeypatch):
-    real, room = os.pwrite, [20_000]
+    real, room = os.write, [20_000]
 
-    def cramped(file, data, offset):
+    def cramped(file, data):
         if room[0] == 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        written = real(file, data[: room[0]], offset)
+        written = real(file, data[: room[0]])
         room[0] -= written
         return written
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", cramped)
+        patch.setattr(os, "write", cramped)
         with pytest.raises(ntkit.NTKError, match=r"No space left.*run the same again"):
             ntkit.ntk(NET, X, out=path)
     assert not path.exists()
@@ -281,8 +281,8 @@ def test_a_wrong_path(path, name, message):
 _KILLED = """
 import os, signal, sys
 from ntkit import cli
-real, calls = os.pwrite, iter(range(10**9))
-os.pwrite = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == 900 else real(*a)
+real, calls = os.write, iter(range(10**9))
+os.write = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == 900 else real(*a)
 cli.main(sys.argv[1:])
 """
 

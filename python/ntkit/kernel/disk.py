@@ -55,6 +55,9 @@ def write_kernel(
 
         _write_remaining(file, gram, *start, report, ranks)
         with ranks.together():
+            if ranks.rank != 0:
+                file.close()  # Windows renames no file that a process has open.
+        with ranks.together():
             if ranks.rank == 0:
                 file.finish()
     return np.load(path, mmap_mode="r")

@@ -10,7 +10,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from ntkit.errors import NTKFileError
 from ntkit.memory import format_bytes
 
 RECORD_VERSION = 2
+_READ_WRITE = os.O_RDWR | getattr(os, "O_BINARY", 0)  # Windows would translate line ends.
 
 
 class Record(NamedTuple):
@@ -81,21 +82,25 @@ class PartialFile:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._file is not None:
-            os.close(self._file)
+        self.close()
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            os.close(file)
 
     def claim(self) -> Record | None:
         """Lock the file, and return an earlier run's record if it has anything worth keeping."""
-        import fcntl
+        from filelock import lock_descriptor
 
         with self._errors():
-            self._file = os.open(self._data, os.O_RDWR | os.O_CREAT, 0o666)
+            self._file = os.open(self._data, _READ_WRITE | os.O_CREAT, 0o666)
             try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise NTKFileError(f"ntk: another process is writing '{self._path}'.") from None
+                taken = not lock_descriptor(self._file, blocking=False)
             except OSError:
-                pass  # Some shared file systems have no locks.
+                taken = False  # Some shared file systems have no locks.
+            if taken:
+                raise NTKFileError(f"ntk: another process is writing '{self._path}'.")
             self._require_own()
             return self._earlier() if os.fstat(self._file).st_size else None
 
@@ -108,10 +113,12 @@ class PartialFile:
         assert self._file is not None
         with self._errors():
             status = os.fstat(self._file)
-            missing = self._size - 512 * status.st_blocks
+            # Where a file has no count of blocks, it has no holes either.
+            held = 512 * status.st_blocks if hasattr(status, "st_blocks") else status.st_size
+            missing = self._size - held
             if missing > (free := shutil.disk_usage(self._data).free):
                 if status.st_size == 0:
-                    self._data.unlink()
+                    self._give_up_name(self._data.unlink)
                 raise NTKFileError(
                     f"ntk: '{self._path}' needs {format_bytes(missing)} more, and its disk has "
                     f"{format_bytes(free)} free. Make room, and run the same again."
@@ -126,8 +133,9 @@ class PartialFile:
     def join(self, token: bytes) -> None:
         """Open the file. The `token` of the process that began shows that it is the same one."""
         with self._errors():
-            self._file = os.open(self._data, os.O_RDWR) if self._file is None else self._file
-            if os.pread(self._file, len(token), 0) != token:
+            self._file = os.open(self._data, _READ_WRITE) if self._file is None else self._file
+            # On Windows, the lock keeps other processes from the first byte.
+            if self._read_at(len(token) - 1, 1) != token[1:]:
                 raise NTKFileError(f"ntk: '{self._path}' must be on a disk that all ranks share.")
 
     def write(self, tile: NDArray[Any], row: int, column: int) -> None:
@@ -136,11 +144,11 @@ class PartialFile:
                 self._write_at(line, self._offset(i, column))
 
     def read(self, rows: range, columns: range) -> NDArray[Any]:
-        assert self._file is not None
         tile = np.zeros((len(rows), len(columns), *self._shape[2:]), self._dtype)
         with self._errors():
             for i, line in enumerate(tile if tile.size else (), start=rows.start):
-                os.preadv(self._file, [line.data.cast("B")], self._offset(i, columns.start))
+                found = self._read_at(line.nbytes, self._offset(i, columns.start))
+                line.data.cast("B")[: len(found)] = found
         return tile
 
     def _offset(self, row: int, column: int) -> int:
@@ -169,15 +177,32 @@ class PartialFile:
             self._require_own()
             if self._path.exists():
                 shutil.copymode(self._path, self._data)
-            self._data.replace(self._path)
+            self._give_up_name(lambda: self._data.replace(self._path))
             self._record.unlink()
+
+    def _give_up_name(self, change: Callable[[], object]) -> None:
+        """Rename or delete the file, under the lock where the system allows that.
+
+        Windows does neither to an open file. For the same reason it needs no lock meanwhile: if a
+        second writer has opened the file, the change fails.
+        """
+        try:
+            change()
+        except PermissionError:
+            self.close()
+            change()
+
+    def _read_at(self, size: int, offset: int) -> bytes:
+        assert self._file is not None
+        os.lseek(self._file, offset, os.SEEK_SET)
+        return os.read(self._file, size)
 
     def _write_at(self, values: NDArray[Any], offset: int) -> None:
         assert self._file is not None
         rest = values.data.cast("B")
+        os.lseek(self._file, offset, os.SEEK_SET)
         while rest:
-            written = os.pwrite(self._file, rest, offset)
-            rest, offset = rest[written:], offset + written
+            rest = rest[os.write(self._file, rest) :]
 
     def _earlier(self) -> Record | None:
         try:
