@@ -3,6 +3,9 @@ PYTHON ?= python3
 # The version that the tests and the published figures use. The package itself allows a range.
 TORCH ?= torch==2.13.0
 
+# Here a failed build is an error, and not an install without the kernels.
+export NTKIT_REQUIRE_NATIVE ?= 1
+
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
@@ -21,7 +24,7 @@ bench-peers: .venv/.built
 	TORCH="$(TORCH)" PYTHON="$(PYTHON)" benchmarks/peers/install.sh
 	$(BIN)/python benchmarks/peers/run.py $(ARGS)
 
-# ARGS chooses among wheel, sdist and git.
+# ARGS chooses among wheel, sdist, git and pure.
 release-check:
 	TORCH="$(TORCH)" PYTHON="$(PYTHON)" .ci/release-check $(ARGS)
 
