@@ -1,21 +1,29 @@
-"""Cuts a text table into cells, and tells its data from the titles and the header above."""
+"""Finds a text table's layout from its first lines: the separator, the header and the first row.
+The csv module cuts it into cells."""
 
 import csv
 import io
-import json
 import re
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
-from ntkit.io.numerals import SPREADSHEET_ERROR, Unclear, is_attempt, is_missing, is_number
+from ntkit.io.numerals import SPREADSHEET_ERROR, is_attempt, is_missing, is_number
 
 _SEPARATORS = "\t;|, "  # A tie goes to the first. The space stands for any run of blanks.
-_COMMENT = re.compile(rf'\s*(?:(?!{SPREADSHEET_ERROR})#|"# |%\s|%$|//)')
-_TRAILING_COMMENT = re.compile(rf'(?:\s#\s|(?<=[0-9]) *(?!{SPREADSHEET_ERROR})#(?![0-9]))[^"]*$')
-_WORD = re.compile(r'"([^"]*)"|([^ \t]+)')
-_TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
-_SAMPLED_LINES = 400
+_MARKER = rf'[^\S\n]*(?:(?!{SPREADSHEET_ERROR})#|"# |%(?=\s)|//|```|~~~)'
+_IDLE_LINE = re.compile(rf'\n(?:{_MARKER}.*|[ \t\u00a0,;|"]+(?=\n))')
+_TRAILING = re.compile(rf'(?:\s#\s|(?<=[0-9]) *(?!{SPREADSHEET_ERROR})#(?![0-9]))[^"]*$')
+# A table has too few words to tell one code page from another.
+_ENCODINGS = ("cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_BLOCK = 2**16  # Characters.
+_HEAD = 2000  # Records, of which a tenth are sampled.
+NAME_THE_MARK = "Name the decimal mark, with --decimal . or --decimal ,"
+
+
+class Unclear(Exception):
+    """A table is malformed or ambiguous. The arguments are the line and the cause."""
 
 
 class Record(NamedTuple):
@@ -23,106 +31,141 @@ class Record(NamedTuple):
     cells: list[str]  # With no empty ones at the end.
 
 
-class Cells(NamedTuple):
-    names: list[str] | None  # One for each column; some may be empty.
-    other_names: list[str]  # From a second line of the header, which may be the units or the names.
-    rows: list[Record]
-    width: int
+class Text(NamedTuple):
+    blocks: Sequence[str]  # Each of whole lines.
     separator: str
 
+    def reader(self) -> Any:
+        """Return a csv reader, to which a comment is an empty row."""
+        # The empty line at the end is swallowed if a quote is left open.
+        lines = chain(chain.from_iterable(map(self._lines, self.blocks)), ["\n"])
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
 
-def cut(data: bytes, decimal: str | None) -> Cells:
-    """Split a file's bytes into a header and rows, or raise `Unclear` if that is ambiguous."""
-    text = data.decode(json.detect_encoding(data), "replace").rstrip("\x1a")
-    if (at := text.find("\0")) >= 0:
-        raise Unclear(text.count("\n", 0, at) + 1, "this is not text. Save the table as CSV.")
-    lines, comments = [], []
-    for number, line in enumerate(io.StringIO(text, None), 1):
-        if mark := _COMMENT.match(line):
-            comments.append((number, line[mark.end() :].rstrip()))
-        elif line.strip(' \t\n\u00a0,;|"'):
-            line = line.rstrip("\n")
-            lines.append((number, _TRAILING_COMMENT.sub("", line) if "#" in line else line))
+    def records(self) -> Iterator[Record]:
+        """Yield the rows with their lines. This is slower than `reader`."""
+        reader, line, done, row = self.reader(), 0, 0, []
+        try:
+            for row in reader:
+                line, done, cells = done + 1, reader.line_num, [cell.strip() for cell in row]
+                while cells and not cells[-1]:
+                    cells.pop()
+                if row:
+                    yield Record(line, cells)
+        except csv.Error as error:
+            raise Unclear(done + 1, f"{error}. Is a quote left open?") from error
+        if row:
+            raise Unclear(line, "a quote is opened and never closed.")
 
-    separator = _separator(lines, decimal)
-    records = _split(lines, separator)
-    sample = _sample(records)
-    numeric = [record for record in sample if any(map(is_number, record.cells))]
+    def cut(self, line: str) -> list[str]:
+        try:
+            return next(self._replace(blocks=[f"{line}\n"]).records(), Record(0, [])).cells
+        except Unclear:
+            return []
+
+    def _lines(self, block: str) -> Iterator[str]:
+        block = _IDLE_LINE.sub("\n", f"\n{block}")[1:]
+        lines = io.StringIO(block.replace("\t", " ") if self.separator == " " else block)
+        return map(self._without_comment, lines) if "#" in block else lines
+
+    def _without_comment(self, line: str) -> str:
+        if "#" not in line or not (found := _TRAILING.search(line)):
+            return line
+        before, after = (part.split(self.separator) for part in (line[: found.start()], found[0]))
+        # In `Run # 1,5`, a label goes on past the #, and the row goes on past the label.
+        goes_on = after[1:] and (not before[1:] or any(is_number(c.strip()) for c in after[1:]))
+        if goes_on and self.separator != " " and not is_number(before[-1].strip()):
+            return line
+        return f"{line[: found.start()]}\n"
+
+
+class Layout(NamedTuple):
+    text: Text
+    headers: list[Record]  # The likelier first. A second may hold the units, or the names.
+    start: int  # The records above the first row.
+    rows: list[Record]  # The first ones.
+    width: int
+
+
+def decoded(data: bytes) -> list[str]:
+    """Return a file's text in blocks of whole lines."""
+    import chardet
+
+    data = data.rstrip(b"\x1a")
+    name = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
+    if name:
+        text = io.TextIOWrapper(io.BytesIO(data), name, "replace")
+        blocks = iter(lambda: text.read(_BLOCK) + text.readline(), "")
+        whole = [block.removesuffix("\n") + "\n" for block in blocks]
+    if not name or any("\0" in block for block in whole):
+        line = data.partition(b"\0")[0].count(b"\n") + 1
+        raise Unclear(line, "this is not text. Save the table as CSV.")
+    return whole
+
+
+def layout_of(blocks: Sequence[str], decimal: str | None) -> Layout:
+    """Tell a table's rows from the titles and the header above, or raise `Unclear`."""
+    text = Text(blocks, _separator(blocks, decimal))
+    # Wide rows are sampled more thinly.
+    head = list(islice(text.records(), min(_HEAD, 40 + sum(b.count("\n") for b in blocks[:2]))))
+    numeric = [row for row in head[:: -1 - len(head) // 200] if any(map(is_number, row.cells))]
     if not numeric:
-        return Cells(None, [], [], 0, separator)
+        line, cells = head[-1] if head else (1, [])
+        cause = f": no cell is a plain number, as in {_shown(cells)}" if cells else ""
+        raise Unclear(line, f"the table holds no points{cause}.")
     width = Counter(len(record.cells) for record in numeric).most_common(1)[0][0]
-    start = _first_row(records, numeric, width)
-    rows, above = records[start:], records[:start]
-    headers = _headers(above, rows, width, separator)
+    start = _first_row(head, numeric, width)
+    rows, above = head[start:], head[:start]
+    headers = _headers(above, rows, width, text.separator)
+    top = ["", *islice(chain.from_iterable(map(io.StringIO, blocks)), rows[0].line)]
     if not above:
-        nearest = [(n, text.strip()) for n, text in comments if n < rows[0].line][-1:]
-        headers = [c for _, c in (_line(*line, separator) for line in nearest) if len(c) == width]
+        comments = (re.match(f"{_MARKER}(.+)", line) for line in top[::-1] if line[:3] != "```")
+        names = next((text.cut(found[1]) for found in comments if found), [])
+        headers = [Record(0, names)] if len(names) == width else []
     last = above[-1].cells if above else []
-    if not headers and len(last) == width - 1 and lines[start][1].startswith('"1"'):
-        headers = [["", *last]]  # R gives its row numbers no name at all.
-    if separator == "," and not headers and decimal is None:
+    if not headers and len(last) == width - 1 and top[-1].startswith('"1"'):
+        headers = [Record(0, ["", *last])]  # R gives its row numbers no name at all.
+    if text.separator == "," and not headers and decimal is None:
         _refuse_lone_decimals(rows, len(" ".join(last).split()) == 1)
-    if any(_TOTAL.fullmatch(cell) for cell in rows[-1].cells):
-        raise Unclear(rows[-1].line, "this looks like a summary, not a point. Start it with #.")
-    _refuse_hidden_rows(comments, rows[0], separator)
-    names, other = [*headers, None, None][:2]
-    return Cells(names, other or [], rows, len(names) if names else width, separator)
+    _refuse_hidden_rows(text, rows[0].cells)
+    return Layout(text, headers, start, rows, len(headers[0].cells) if headers else width)
 
 
-def _sample(items: Sequence[Record]) -> Sequence[Record]:
-    return items[:: -(1 + len(items) // _SAMPLED_LINES)]
+def doubts(layout: Layout) -> list[str]:
+    """Name a line above the rows that could be a point, or a first point that could be a header."""
+    if layout.headers:
+        return [f"line {n}, {_shown(cells)}, is not a point" for n, cells in layout.headers[1:]]
+    first, *rest = ([cell for cell in row.cells if is_number(cell)] for row in layout.rows[:20])
+    line, cells = layout.rows[0]
+    whole = all(map(str.isdecimal, first)) and not any(map(str.isdecimal, chain(*rest)))
+    if len(first) > 1 and rest and (whole or len(first) < len(cells)):
+        return [f"line {line} is read as a point: if it is a header, start it with #"]
+    return []
 
 
-def _separator(lines: Sequence[tuple[int, str]], decimal: str | None) -> str:
+def _shown(cells: Sequence[str]) -> str:
+    return repr(", ".join(cells)[:60])
+
+
+def _separator(blocks: Sequence[str], decimal: str | None) -> str:
     """Return the separator that makes the most cells numbers, and then is in the most lines."""
-    sample = [line for line in lines[-_SAMPLED_LINES:] if re.search("[0-9]", line[1])]
+    lines = _IDLE_LINE.sub("\n", "".join(["\n", *blocks[:1], *blocks[1:][-2:]])).split("\n")
+    sample = [line for line in lines if re.search("[0-9]", line)][-200:]
+    sample = sample[-1 - len(sample) * _BLOCK // 4 // (1 + sum(map(len, sample))) :]
 
     def worth(cell: str) -> float:
-        return 1.0 if is_number(cell) and " " not in cell else 0.25 * is_attempt(cell)
+        return 1.0 if is_number(cell) and " " not in cell else 0.25 * bool(is_attempt(cell))
 
-    def merit(separator: str) -> tuple[float, int]:
-        rows = [_line(*line, separator).cells for line in sample]
-        cut = sum(
-            len(row) > 1 or text.endswith(separator)
-            for row, (_, text) in zip(rows, sample, strict=True)
-        )
+    def merit(mark: str) -> tuple[float, int]:
+        rows = list(map(Text((), mark).cut, sample))
+        cut = sum(len(r) > 1 or text.endswith(mark) for r, text in zip(rows, sample, strict=True))
         filled = [cell for row in rows for cell in row if cell]
         share = sum(map(worth, filled)) / len(filled) if filled and 2 * cut >= len(rows) else 0.0
-        return share * (cut > 0), sum(separator in text for _, text in lines[:_SAMPLED_LINES])
+        return share * (cut > 0), sum(mark in line for line in lines[:400])
 
-    quoted = any('"' in text for _, text in sample)
+    quoted = any('"' in line for line in sample)
     merits = {mark: merit(mark) for mark in _SEPARATORS if mark != decimal or quoted}
     best = max(merits, key=merits.__getitem__)
     return best if merits[best][0] else "\t"  # Or there is one column.
-
-
-def _line(number: int, text: str, separator: str) -> Record:
-    try:
-        return _split([(number, text)], separator)[0]
-    except (Unclear, IndexError):
-        return Record(number, [])
-
-
-def _split(lines: Sequence[tuple[int, str]], separator: str) -> list[Record]:
-    if separator == " ":
-        return [Record(n, ["".join(word) for word in _WORD.findall(text)]) for n, text in lines]
-    # The empty line at the end is swallowed if a quote is left open.
-    texts = [*(f"{text}\n" for _, text in lines), "\n"]
-    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True)
-    records: list[Record] = []
-    done = 0
-    try:
-        for row in reader:
-            if done == len(lines):
-                return records
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            records.append(Record(lines[done][0], cells))
-            done = reader.line_num
-    except csv.Error as error:
-        raise Unclear(lines[done][0], f"{error}. Is a quote left open?") from error
-    raise Unclear(records[-1].line, "a quote is opened and never closed.")
 
 
 def _first_row(records: Sequence[Record], sample: Sequence[Record], width: int) -> int:
@@ -134,55 +177,50 @@ def _first_row(records: Sequence[Record], sample: Sequence[Record], width: int) 
         return len(cells) > max(columns) and all(is_number(cells[i]) for i in columns)
 
     def may_be_data(cells: list[str]) -> bool:
-        own = [cells[i] for i in columns if i < len(cells)]
-        if not any(is_attempt(cell) or (cell and is_missing(cell)) for cell in own):
-            return False
-        return len(cells) == width or all(is_attempt(cell) or is_missing(cell) for cell in own)
+        own = [cells[i] for i in columns if i < len(cells) and cells[i]]
+        like = [cell for cell in own if is_attempt(cell) or is_missing(cell)]
+        # Among units, a dash stands for none.
+        return bool(own) if like == own else len(cells) == width and bool(set(like) - set("-–—"))
 
     start = next((i for i, row in enumerate(records) if is_whole(row.cells)), len(records) - 1)
     first = records[0].cells
-    if first == ["", *map(str, range(len(first) - 1))] and len(records) > 1 and records[1].cells[0]:
+    if (
+        first == ["", *map(str, range(len(first) - 1))]
+        and records[1:]
+        and any(records[1].cells[:1])
+    ):
         return 1  # As pandas heads columns that have no names.
     while start and may_be_data(records[start - 1].cells):
         start -= 1
-    # Rows with a label and no values, under a header.
-    gap = start
+    gap = start  # Rows with a label and no values, under a header.
     while gap and len(cells := records[gap - 1].cells) <= min(columns) and cells:
         gap -= 1
     return gap if gap and len(records[gap - 1].cells) >= width else start
 
 
-def _headers(
-    above: Sequence[Record], rows: Sequence[Record], width: int, separator: str
-) -> list[list[str]]:
-    """Return the lines that can name the columns, the likelier first. One may hold units."""
-
-    def has_units(cells: list[str]) -> bool:
-        named = [cell for cell in cells if cell]
-        return len(set(named)) < len(named) or any(cell[0] in "[(" for cell in named)
+def _headers(above: list[Record], rows: list[Record], width: int, separator: str) -> list[Record]:
+    def has_units(header: Record) -> bool:
+        named = [cell for cell in header.cells if cell]
+        return len(set(named)) < len(named) or any(c[0] in "[(" or c == "-" for c in named)
 
     widest = max(len(row.cells) for row in rows)
-    nearest = [cells for _, cells in above[-2:]]
     # Between spaces, a title can have as many words as there are columns. Elsewhere it is one cell.
-    order = nearest[::-1] if separator == " " or width == 1 else nearest
-    if fitting := [cells for cells in order if width <= len(cells) <= widest]:
+    order = above[:-3:-1] if separator == " " or width == 1 else above[-2:]
+    if fitting := [header for header in order if width <= len(header.cells) <= widest]:
         return sorted(fitting, key=has_units)
-    if separator != " " and nearest and len(nearest[-1]) > widest > 1:
-        return nearest[-1:]  # The last columns are empty.
-    return []
+    # The last columns may be empty.
+    return above[-1:] if separator != " " and above and len(above[-1].cells) > widest > 1 else []
 
 
-def _refuse_hidden_rows(comments: Sequence[tuple[int, str]], row: Record, separator: str) -> None:
+def _refuse_hidden_rows(text: Text, row: list[str]) -> None:
     """Raise if a comment could be a row whose label starts with #, such as #ff0000."""
-    kinds = list(map(is_number, row.cells))
-    for line, text in comments if not kinds[0] else ():
-        if (
-            text[:1].isalnum()
-            and list(map(is_number, _line(line, f"#{text}", separator).cells)) == kinds
-        ):
-            raise Unclear(
-                line, "this may be a row or a comment. Quote its label, or put a space after the #."
-            )
+    kinds = [bool(is_number(cell)) for cell in row]
+    if not any(kinds[:1]) and any("#" in block for block in text.blocks):
+        for number, line in enumerate(chain.from_iterable(map(io.StringIO, text.blocks)), 1):
+            found = "#" in line and re.match(rf"\s*(?!{SPREADSHEET_ERROR})#([^\W_].*)", line)
+            if found and [bool(is_number(cell)) for cell in text.cut(f"x{found[1]}")] == kinds:
+                cause = "Quote its label, or put a space after the #."
+                raise Unclear(number, f"this may be a row or a comment. {cause}")
 
 
 def _refuse_lone_decimals(rows: Sequence[Record], one_name: bool) -> None:
@@ -190,8 +228,5 @@ def _refuse_lone_decimals(rows: Sequence[Record], one_name: bool) -> None:
     if all(len(cells) <= 2 and re.fullmatch("-?[0-9]+", "".join(cells)) for _, cells in rows):
         for line, cells in rows:
             if len(cells) == 2 and (one_name or cells[0] == "-0" or re.match("0[0-9]", cells[1])):
-                raise Unclear(
-                    line,
-                    f"{','.join(cells)!r} may be one decimal or two whole numbers. Name the "
-                    "decimal mark, with --decimal , or --decimal .",
-                )
+                cause = f"{','.join(cells)!r} may be one decimal or two whole numbers"
+                raise Unclear(line, f"{cause}. {NAME_THE_MARK}")

@@ -1,5 +1,6 @@
 """Reads, crops and resizes a picture, as (height, width, channels)."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,22 +21,28 @@ SAMPLE_CREDIT = "Cameraman, by Lav Varshney (CC0)"
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 
 
-def read_image(path: Path, colour: bool = False) -> NDArray[np.float32]:
-    """Return a picture's pixels, (height, width, 1), or with `colour` (height, width, 3).
+class UnknownKind(Exception):
+    """A file has neither a picture's suffix nor a picture's first bytes."""
 
-    It is turned upright and laid over white. White is 1 for 8- and 16-bit files; other depths keep
-    their own scale.
+
+def read_image(path: Path, colour: bool = False) -> tuple[NDArray[np.float32], bool]:
+    """Return a picture's first frame, (height, width, 3 if `colour` else 1), and if it has more.
+
+    It is turned upright and laid over white. White is 1 for unsigned levels of up to 16 bits;
+    others keep their own scale.
     """
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             # Given a path, Pillow maps a plain TIFF into memory, and scrambles a rotated one.
             with path.open("rb") as file, Image.open(file) as opened:
-                ImageOps.exif_transpose(opened, in_place=True)
                 pixels = _levels(opened, colour)
+                has_more = getattr(opened, "is_animated", False)
     except UnidentifiedImageError as error:
+        if path.suffix.lower() not in Image.registered_extensions():
+            raise UnknownKind from error
         raise NTKValueError(f"'{path}' is not a picture in a format that Pillow reads.") from error
     except (
         SyntaxError,  # Pillow's word for a broken file.
@@ -46,7 +53,7 @@ def read_image(path: Path, colour: bool = False) -> NDArray[np.float32]:
         raise NTKValueError(f"cannot read '{path}': {error}") from error
     if not np.isfinite(pixels).all():
         raise NTKValueError(f"'{path}' has pixels that are NaN or infinite.")
-    return pixels
+    return pixels, has_more
 
 
 def central_square(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -70,10 +77,26 @@ def resized(pixels: NDArray[np.float32], shape: tuple[int, ...]) -> NDArray[np.f
 
 
 def _levels(image: "Image", colour: bool) -> NDArray[np.float32]:
+    from PIL import ImageOps
+
+    tags = getattr(image, "tag_v2", {})  # A TIFF's bits, sample format and photometric meaning.
+    bits, signed, inverted = max(tags.get(258, [0])), 2 in tags.get(339, ()), tags.get(262) == 0
+    deep = ";16" in image.mode or (image.mode == "I" and image.format == "PPM")
+    # Only the decoder's arguments show the depth of a PNG, an SGI or a PPM file.
+    decoders = str([(tile[0], tile[3]) for tile in getattr(image, "tile", ())])
+    wide = bits > 8 or re.search(r"[AB];16B|SGI16|'ppm\w*', \('RGB', (\d{4}|[3-9]\d\d)", decoders)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's conversions would clip these at 255.
-        deep = ";16" in image.mode or (image.mode == "I" and image.format == "PPM")
-        grey = np.asarray(image, np.float32)[..., None] / np.float32(65535 if deep else 1)
-        return grey.repeat(3, 2) if colour else grey
+        if inverted and not deep:
+            raise ValueError("its white is zero, and it has no level for black. Save it as .npy.")
+        levels = np.asarray(image)
+        if bits == 32 and image.mode == "I" and not signed:
+            levels = levels.view(np.uint32)
+        grey = levels.astype(np.float32) / np.float32(2 ** (bits or 16) - 1 if deep else 1)
+        return (1 - grey if inverted else grey)[..., None].repeat(3 if colour else 1, 2)
+    if wide or signed:
+        cause = "its levels are signed bytes" if signed else "its channels would be cut to 8 bits"
+        raise ValueError(f"{cause}. Save it as 16-bit grey, or with 8 unsigned bits a channel.")
     pixels = np.asarray(image.convert("RGBA"), np.float32) / np.float32(255)
     opacity = pixels[..., 3:]
     levels = pixels[..., :3] if colour else (pixels[..., :3] @ _LUMA)[..., None]

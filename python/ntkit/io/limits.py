@@ -1,5 +1,7 @@
-"""Limits the size of the files that are read. docs/files.md states the limits."""
+"""Limits the size of the files that are read, once unpacked. docs/files.md states the limits."""
 
+import gzip
+import zlib
 from pathlib import Path
 
 from ntkit.errors import NTKValueError
@@ -18,7 +20,11 @@ def require_at_most(path: Path, limit: int, kind: str, size: int | None = None) 
 
 def read_at_most(path: Path, limit: int, kind: str) -> bytes:
     require_at_most(path, limit, kind)
-    with path.open("rb") as file:
-        data = file.read(limit + 1)  # A pipe has no size.
-    require_at_most(path, limit, kind, len(data))
+    packed = path.suffix.lower() == ".gz"
+    try:
+        with gzip.open(path) if packed else path.open("rb") as file:
+            data = file.read(limit + 1)  # Neither a pipe nor gzip tells its true size.
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise NTKValueError(f"'{path}' is not a whole gzip file: {error}.") from error
+    require_at_most(path, limit, kind + " once unpacked" * packed, len(data))
     return data

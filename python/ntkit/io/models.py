@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ntkit.errors import NTKError, NTKValueError
+from ntkit.io.arrays import named_arrays
 from ntkit.networks.factories import convert
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "net", "network")
@@ -71,6 +72,9 @@ def load_weights(model: nn.Module, path: Path | None) -> nn.Module:
     for prefix in _WRAPPERS * 2:
         if set(state) != set(model.state_dict()) and all(key.startswith(prefix) for key in state):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
+    own = model.state_dict(keep_vars=True)  # safetensors keeps one name of a tied weight.
+    given = {id(own[key]): value for key, value in state.items() if key in own}
+    state = {**{key: given[id(value)] for key, value in own.items() if id(value) in given}, **state}
     if any(
         isinstance(value, Tensor) and value.dtype.to_real() == torch.float64
         for value in state.values()
@@ -86,7 +90,15 @@ def load_weights(model: nn.Module, path: Path | None) -> nn.Module:
 
 def _state(path: Path) -> Mapping[str, Any]:
     try:
+        if (suffix := path.suffix.lower()) == ".npz":
+            return {name: torch.from_numpy(array) for name, array in named_arrays(path).items()}
+        if suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)  # It is never packed, and its header is checked against it.
         stored = torch.load(path, map_location="cpu", weights_only=True)
+    except NTKError:
+        raise
     except OSError as error:
         raise NTKValueError(f"cannot read '{path}': {error.strerror or error}.") from error
     except pickle.UnpicklingError as error:
@@ -95,7 +107,8 @@ def _state(path: Path) -> Mapping[str, Any]:
             "run code, so save the weights alone: torch.save(model.state_dict(), path)."
         ) from error
     except Exception as error:  # A damaged archive fails in many ways.
-        raise NTKValueError(f"'{path}' is not a whole file from torch.save.") from error
+        source = suffix[1:] if suffix in (".npz", ".safetensors") else "torch.save"
+        raise NTKValueError(f"'{path}' is not a whole file of tensors from {source}.") from error
     if isinstance(stored, Mapping):
         inner = (stored[key] for key in _CHECKPOINT_KEYS if isinstance(stored.get(key), Mapping))
         stored = next(inner, stored)

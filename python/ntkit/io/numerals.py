@@ -1,88 +1,74 @@
-"""Parses numbers as people write them: with decimal points or commas, grouped, or missing."""
+"""Parses numbers as people write them: with decimal points or commas, grouped, or missing.
 
-import math
+A *run* is some consecutive cells of one column, with a NUL before, between and after them. One
+string for many cells takes little memory, and one search covers them all.
+"""
+
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-_EXPONENT = r"(?:[eEdD][+-]?[0-9]+)?"
+import numpy as np
+from numpy.typing import NDArray
+
 _SPACERS = " '’\u00a0\u2009\u202f"
 
 
-def _spelling(mark: str, group: str) -> re.Pattern[str]:
-    mark = re.escape(mark)
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}([{group}{_SPACERS}])[0-9]{{3}}(?:\1[0-9]{{3}})*)"
+def _spelling(mark: str, group: str) -> str:
+    whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:[{group}][0-9]{{3}})+|(?:[{_SPACERS}][0-9]{{3}})+))"
     fraction = "[0-9]*" if mark != "," else "[0-9]+"  # "1," is a number and a separator.
-    return re.compile(rf"[+−-]?(?:{whole}(?:{mark}{fraction})?|{mark}[0-9]+){_EXPONENT}")
+    return f"[+−-]?(?:{whole}(?:[{mark}]{fraction})?|[{mark}][0-9]+)(?:[eEdD][+−-]?[0-9]+)?"
 
 
-_SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
-_TO_PYTHON = {
-    mark: str.maketrans(f"{mark}−dD", ".-ee", group + _SPACERS) for mark, group in (".,", ",.")
-}
+_OTHER = {".": ",", ",": "."}
+_SPELLINGS = {mark: _spelling(mark, group) for mark, group in _OTHER.items()}
+_NUMBER = "(?:{}|{})".format(*_SPELLINGS.values())
 SPREADSHEET_ERROR = r"#(?:N/A|[A-Z/0]+[!?])"
-_MISSING = re.compile(
-    rf"|[+-]?(?:nan|inf|infinity)|n/?a|null|none|[-–—?.]|{SPREADSHEET_ERROR}", re.IGNORECASE
-)
-_DATE = re.compile(
-    r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]{1,4}\b.*|[0-9]+:[0-9]{2}.*|[0-9]{4}-[0-9]{2}"
-)
+_MISSING = rf"(?i:|[+-]?(?:nan|inf|infinity)|n/?a|null|none|missing|tb[acd]|{SPREADSHEET_ERROR})"
+_DATE = r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]{1,4}\b|[0-9]+:[0-9]{2}|[0-9]{4}-[0-9]{2}$"
 # With a currency, a unit, brackets or a stray separator.
-_DECORATED = re.compile(r"[^\w]*[0-9][0-9\W]*(?:[eE][+-]?[0-9]+)?(?:\s+[^\s0-9]{1,5}[23]?|\W*)")
+_DECORATED = r"[^\w]*[0-9][0-9\W]*(?:[eE][+-]?[0-9]+)?(?:\s+[^\s0-9]{1,5}[23]?|\W*)"
+_UNIT = r"(?:[nuµμmckMG]?(?:m|g|s|l|L|Hz|V|W|N|Pa)|px|in|ft|min|h|deg|rad|dB|K|°.)[23²³]?(?:/\w+)?"
+
+is_number = re.compile(_NUMBER).fullmatch
+has_number = re.compile(f"\0{_NUMBER}\0").search  # In a run.
+is_missing = re.compile(f"{_MISSING}|[-–—?.]").fullmatch
+# A cell that was meant as a number, and so must not pass for a label.
+is_attempt = re.compile(f"{_NUMBER}|(?!{_DATE}|.{{64}}){_DECORATED}", re.DOTALL).fullmatch
+# 1.5mm and 10kg are measures, where 1a and 3rd are labels.
+is_measure = re.compile(rf"{_NUMBER}{_UNIT}|[+−-]?[0-9]*[.,][0-9]+[^\s0-9]{{1,5}}[23]?").fullmatch
 
 
-def is_number(cell: str) -> bool:
-    return bool(_SPELLINGS["."].fullmatch(cell) or _SPELLINGS[","].fullmatch(cell))
+def values(run: str, mark: str) -> NDArray[np.float64]:
+    """Return a run's numbers, given the decimal mark. A cell that is not one gives NaN."""
+    if not re.search(f"[^\0{mark}0-9eE+-]", run):
+        with suppress(ValueError):
+            return np.array(run[1:-1].replace(mark, ".").split("\0"), np.float64)
+    run = re.sub(f"\0(?!{_SPELLINGS[mark]}\0)[^\0]*(?=\0)", "\0NaN", run)
+    for group in _OTHER[mark] + _SPACERS:
+        run = run.replace(group, "")
+    for ours, pythons in zip(f"{mark}−dD", ".-ee", strict=True):
+        run = run.replace(ours, pythons)
+    return np.array(run[1:-1].split("\0"), np.float64)
 
 
-def is_missing(cell: str) -> bool:
-    return bool(_MISSING.fullmatch(cell))
+def first_cell(pattern: str, runs: Iterable[str]) -> str | None:
+    found = map(re.compile(f"\0({pattern})\0").search, runs)
+    return next((match[1] for match in found if match), None)
 
 
-def is_attempt(cell: str) -> bool:
-    """Return whether the cell was meant as a number, and so must not pass for a label."""
-    return is_number(cell) or (
-        len(cell) < 64 and bool(_DECORATED.fullmatch(cell)) and not _DATE.fullmatch(cell)
-    )
-
-
-def value(cell: str, mark: str) -> float:
-    """Return the cell's number, given the decimal mark, or NaN if it is not one."""
-    return float(cell.translate(_TO_PYTHON[mark])) if _SPELLINGS[mark].fullmatch(cell) else math.nan
-
-
-class Unclear(Exception):
-    """A table is malformed or ambiguous at `line`."""
-
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(cause)
-        self.line = line
-
-
-def decimal_mark(cells: Iterable[tuple[int, str]], semicolons: bool) -> str:
-    """Return the decimal mark that all the (line, cell) pairs agree on, or raise `Unclear`."""
-    proofs: dict[str, tuple[int, str]] = {}  # Cells that can be read with one mark only.
-    doubts: dict[str, tuple[int, str]] = {}  # Such as 1,234, by the mark that they hold.
-    grouped = False
-    for line, cell in cells:
-        if "," not in cell and "." not in cell:
-            continue
-        fitting = [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(cell)]
-        if len(fitting) == 1:
-            proofs.setdefault(fitting[0], (line, cell))
-            grouped = grouped or ("," if fitting[0] == "." else ".") in cell
-        elif fitting:
-            doubts.setdefault("," if "," in cell else ".", (line, cell))
-
-    if len(proofs) == 2:
-        (first, one), (line, other) = sorted(proofs.values())
-        raise Unclear(
-            line, f"{other!r} and {one!r}, on line {first}, have different decimal marks. Use one."
-        )
-    mark = next(iter(proofs), "," if semicolons and "," in doubts else ".")
-    if (doubt := doubts.get("," if mark == "." else ".")) and not grouped:
-        raise Unclear(
-            doubt[0],
-            f"{doubt[1]!r} may be a decimal or thousands. Name the decimal mark, with --decimal . "
-            "or --decimal ,",
-        )
-    return mark
+def decimal_mark(runs: Sequence[str], separator: str) -> tuple[str, str | None, str | None]:
+    """Return the decimal mark, a cell that proves it, and one that is in doubt, such as 1,234."""
+    only = {mark: f"(?!{_SPELLINGS[_OTHER[mark]]}\0){_SPELLINGS[mark]}" for mark in _OTHER}
+    holding = {mark: [run for run in runs if mark in run] for mark in _OTHER}
+    proof = first_cell("|".join(only.values()), (run for run in runs if "." in run or "," in run))
+    mark = "," if (re.fullmatch(_SPELLINGS[","], proof) if proof else separator == ";") else "."
+    other = _OTHER[mark]
+    grouped = f"(?=[^\0]*[{other}])"
+    if first_cell(grouped + only[mark], holding[other]):
+        return mark, proof, None
+    doubt = first_cell(grouped + _SPELLINGS[mark], holding[other])
+    if not (proof or doubt) and separator != ",":  # No format of decimals writes 980 and 1.250.
+        mixed = (run for run in holding[mark] if re.search("\0-?[1-9][0-9]*\0", run))
+        doubt = first_cell(f"[^\0]*[{mark}][0-9][0-9]0", mixed)
+    return mark, proof, doubt

@@ -9,16 +9,18 @@ import torch
 from numpy.typing import NDArray
 
 from ntkit.errors import NTKValueError, plural
-from ntkit.io.images import central_square, read_image, resized
+from ntkit.io.arrays import read_array
+from ntkit.io.images import UnknownKind, central_square, read_image, resized
 from ntkit.io.sounds import loudest_stretch, read_sound
-from ntkit.io.tables import read_array, read_table
+from ntkit.io.tables import read_table
 from ntkit.networks.coordinates import grid
 
 _TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xyz")
+_ARRAYS = (".npy", ".npz")
 _OTHERS = {
     "CSV": (".xls", ".xlsx", ".ods", ".parquet", ".json"),
     "WAV": (".mp3", ".flac", ".ogg", ".m4a", ".aac", ".aiff"),
-    ".npy": (".npz", ".pt", ".mat"),
+    ".npy": (".pt", ".mat"),
 }
 
 
@@ -51,16 +53,24 @@ def read_signal(path: Path, choices: Choices) -> Signal:
     for remedy, suffixes in _OTHERS.items():
         if suffix in suffixes:
             raise NTKValueError(f"cannot read '{path}': save it as {remedy} first.")
+    unpacked = Path(path.stem).suffix.lower() if suffix == ".gz" else suffix
     try:
-        if suffix in (".npy", *_TEXT):
+        if suffix in _ARRAYS or unpacked in _TEXT:
             return _points(path, choices)
-        if choices.columns or choices.target or choices.decimal:
-            raise NTKValueError(
-                f"--columns, --target and --decimal are for a table, and '{path}' is not one."
-            )
-        return _sound(path, choices) if suffix in (".wav", ".wave") else _picture(path, choices)
+        signal = _sound(path, choices) if suffix in (".wav", ".wave") else _picture(path, choices)
+    except UnknownKind:
+        raise NTKValueError(
+            f"cannot tell what '{path}' holds from its suffix. Rename or unpack it: a table ends "
+            f"in {', '.join(_TEXT)} or one of those and .gz, an array in .npy or .npz, and a "
+            "sound in .wav."
+        ) from None
     except OSError as error:
         raise NTKValueError(f"cannot read '{path}': {error.strerror or error}.") from error
+    if choices.columns or choices.target or choices.decimal:
+        raise NTKValueError(
+            f"--columns, --target and --decimal are for a table, and '{path}' is not one."
+        )
+    return signal
 
 
 def _on_a_grid(values: NDArray[np.float64], taken: str) -> Signal:
@@ -70,7 +80,7 @@ def _on_a_grid(values: NDArray[np.float64], taken: str) -> Signal:
 
 
 def _picture(path: Path, choices: Choices) -> Signal:
-    pixels = read_image(path, choices.channels)
+    pixels, has_more = read_image(path, choices.channels)
     height, width = shape = pixels.shape[:2]
     taken = f"the {width} × {height} picture"
     if choices.side and choices.square:
@@ -80,7 +90,7 @@ def _picture(path: Path, choices: Choices) -> Signal:
         shape = max(round(height * scale), 1), max(round(width * scale), 1)
     if shape != (height, width):
         taken += f", at {shape[1]} × {shape[0]}"
-    return _on_a_grid(resized(pixels, shape), taken)
+    return _on_a_grid(resized(pixels, shape), taken + "; only its first frame" * has_more)
 
 
 def _sound(path: Path, choices: Choices) -> Signal:
@@ -97,7 +107,7 @@ def _sound(path: Path, choices: Choices) -> Signal:
 
 
 def _points(path: Path, choices: Choices) -> Signal:
-    if path.suffix.lower() == ".npy":
+    if path.suffix.lower() in _ARRAYS:
         x, y, columns = read_array(path, choices.columns, choices.target)
     else:
         x, y, columns = read_table(path, choices.columns, choices.target, choices.decimal)

@@ -1,27 +1,22 @@
-"""Reads chosen columns of numbers from a text table or a .npy file."""
+"""Reads chosen columns of numbers from a text table."""
 
-import math
-from collections.abc import Callable, Sequence
-from itertools import chain, product
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, islice, repeat, zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ntkit.errors import NTKValueError, plural
 from ntkit.io import numerals
-from ntkit.io.cells import Cells, cut
-from ntkit.io.limits import ARRAY_BYTES, TABLE_BYTES, read_at_most, require_at_most
-from ntkit.io.numerals import Unclear
+from ntkit.io.cells import NAME_THE_MARK, Layout, Record, Unclear, decoded, doubts, layout_of
+from ntkit.io.columns import Table, choose, listed
+from ntkit.io.limits import TABLE_BYTES, read_at_most
+from ntkit.io.numerals import is_attempt, is_measure, is_missing, is_number
 
-_FOLDS: tuple[Callable[[str], str], ...] = (str, str.casefold)  # An exact name comes first.
-
-
-class Table(NamedTuple):
-    coordinates: NDArray[np.float64]  # (points, at least one)
-    targets: NDArray[np.float64] | None
-    taken: str  # Which columns became what, for the user.
+_SUMMARY = re.compile(r"(?:(?:grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 
 
 def read_table(
@@ -29,161 +24,119 @@ def read_table(
 ) -> Table:
     """Read coordinates and targets from a text table. Columns go by name, or by number from 1."""
     try:
-        cells = cut(read_at_most(path, TABLE_BYTES, "a text table"), decimal)
-        if not cells.rows:
-            raise NTKValueError(f"'{path}' holds no points.")
-        names = cells.names or [""] * cells.width
-        for line, row in cells.rows:
-            if len(row) > cells.width and (
-                cells.names or any(map(numerals.is_attempt, row[cells.width :]))
-            ):
-                raise Unclear(line, f"{len(row)} cells, where the table has {cells.width}.")
-        numeric = [] if columns else _numeric_columns(cells, names)
-        ours, theirs, taken = _choose(path, names, numeric, columns, target, cells.other_names)
-        taken += _doubt(cells, ours + theirs)
-        values = _values(cells, names, ours + theirs, decimal)
+        layout = layout_of(decoded(read_at_most(path, TABLE_BYTES, "a text table")), decimal)
+        headers = [header.cells for header in layout.headers] or [[""] * layout.width]
+        runs = _runs(layout)
+        numeric = [] if columns else _numeric_columns(layout, runs, headers[0])
+        ours, theirs, taken = choose(path, headers, numeric, columns, target)
+        values = _values(layout, {i: runs[i] for i in ours + theirs}, headers[0], decimal)
+        taken = "; ".join([*doubts(layout), *_summaries(layout, runs, values), taken])
     except Unclear as fault:
-        raise NTKValueError(f"'{path}', line {fault.line}: {fault}") from None
+        raise NTKValueError("'{}', line {}: {}".format(path, *fault.args)) from None
     return Table(values[:, : len(ours)], values[:, len(ours) :] if theirs else None, taken)
 
 
-def read_array(path: Path, columns: Sequence[str], target: Sequence[str]) -> Table:
-    require_at_most(path, ARRAY_BYTES, "a .npy file")
+def _records(layout: Layout, start: int = 0) -> Iterator[Record]:
+    """Go through the rows again, to find the line of a fault."""
+    return islice(layout.text.records(), layout.start + start, None)
+
+
+def _cells(runs: Sequence[str]) -> Iterator[str]:
+    return chain.from_iterable(run[1:-1].split("\0") for run in runs)
+
+
+def _runs(layout: Layout) -> list[list[str]]:
+    """Return each column's cells as runs, which `numerals` describes."""
+    width, spaced = layout.width, layout.text.separator == " "
+    runs: list[list[str]] = [[] for _ in range(width)]
+    reader, regular = layout.text.reader(), True
+    list(islice(filter(None, reader), layout.start))
     try:
-        array = np.lib.format.open_memmap(path, "r")  # A header's word on its size is not trusted.
-    except (ValueError, EOFError, OverflowError) as error:
-        raise NTKValueError(f"'{path}' is not a whole .npy file of numbers ({error}).") from error
-    if array.dtype.kind not in "biuf" or array.ndim not in (1, 2):
-        raise NTKValueError(
-            f"'{path}' must hold real numbers, one point a row, not {array.dtype} of shape "
-            f"{array.shape}."
-        )
-    if array.size == 0:
-        raise NTKValueError(f"'{path}' holds no points.")
-    rows = array.reshape(len(array), -1)
-    width = rows.shape[1]
-    ours, theirs, taken = _choose(path, [""] * width, list(range(width)), columns, target)
-    values = np.array(rows[:, ours + theirs], np.float64, order="C")
-    if not np.isfinite(values).all():
-        row, at = np.argwhere(~np.isfinite(values))[0]
-        kind = "NaN" if np.isnan(values[row, at]) else "infinity"
-        raise NTKValueError(f"'{path}' has {kind} in row {row}, column {(ours + theirs)[at] + 1}.")
-    return Table(values[:, : len(ours)], values[:, len(ours) :] if theirs else None, taken)
+        while read := list(islice(reader, 64 + 2048 // width)):
+            quote_open = bool(read[-1])
+            columns = zip_longest(*(rows := list(filter(None, read))), fillvalue="")
+            padded = chain(columns, repeat([""] * len(rows)))
+            for column, cells in zip(runs if rows else (), padded, strict=False):
+                column.append("\0".join(["", *map(str.strip, cells), ""]))
+                regular &= not (spaced and "" in cells)
+            regular &= not any(any(row[width:]) for row in rows if len(row) > width)
+    except csv.Error:
+        regular = False
+    for line, row in () if regular and not quote_open else _records(layout):
+        extra = row[width:] and (layout.headers or any(map(is_attempt, row[width:])))
+        if extra or (spaced and len(row) != width):  # Between spaces, a gap shifts the cells.
+            hint = " Is a value missing?" * (len(row) < width)
+            raise Unclear(line, f"{plural(len(row), 'cell')}, where the table has {width}.{hint}")
+    return runs
 
 
-def _column(cells: Cells, index: int) -> list[str]:
-    return [row[index] if index < len(row) else "" for _, row in cells.rows]
-
-
-def _numeric_columns(cells: Cells, names: Sequence[str]) -> list[int]:
+def _numeric_columns(layout: Layout, runs: list[list[str]], names: Sequence[str]) -> list[int]:
     """List the columns with any number in them, so that one with gaps is refused, not dropped."""
 
     def is_numeric(column: list[str]) -> bool:
-        filled = [cell for cell in column if cell]
-        return bool(filled) and (
-            any(map(numerals.is_number, filled))
-            or all(numerals.is_attempt(cell) or numerals.is_missing(cell) for cell in filled)
-        )
+        meant = (is_attempt(c) or is_missing(c) or is_measure(c) for c in _cells(column))
+        return any(map(numerals.has_number, column)) or (any(_cells(column)) and all(meant))
 
-    numeric = [i for i in range(cells.width) if is_numeric(_column(cells, i))]
-    if numeric[:1] == [0] and any(names) and not names[0]:  # As pandas and R write an index.
-        first = _column(cells, 0)
-        if first not in ([str(i + base) for i in range(len(first))] for base in (0, 1)):
-            raise Unclear(
-                cells.rows[0].line,
-                "the first column has no name. If it is an index, leave it out with --columns.",
-            )
-        return numeric[1:]
-    return numeric
-
-
-def _doubt(cells: Cells, indices: Sequence[int]) -> str:
-    """Return a note if the first point could be a header, such as 0,1,2 or 2020,2021."""
-    first, *rest = ([row[i] for i in sorted(indices) if i < len(row)] for _, row in cells.rows[:20])
-    if cells.names or len(first) < 2 or not rest or any(map(str.isdecimal, chain(*rest))):
-        return ""
-    if not first[0].isdecimal() or first != [str(int(first[0]) + i) for i in range(len(first))]:
-        return ""
-    return f"; line {cells.rows[0].line} is read as a point: if it is a header, start it with #"
-
-
-def _label(names: Sequence[str], index: int) -> str:
-    return repr(names[index][:40]) if names[index] else str(index + 1)
-
-
-def _listed(names: Sequence[str], indices: Sequence[int]) -> str:
-    more = f" and {len(indices) - 12:,} more" if len(indices) > 12 else ""
-    return ", ".join(_label(names, index) for index in indices[:12]) + more
-
-
-def _choose(
-    path: Path,
-    names: Sequence[str],
-    numeric: Sequence[int],
-    columns: Sequence[str],
-    target: Sequence[str],
-    other_names: Sequence[str] = (),
-) -> tuple[list[int], list[int], str]:
-    def find(wanted: str) -> int:
-        for header, fold in product((names, other_names[: len(names)]), _FOLDS):
-            found = [i for i, name in enumerate(header) if name and fold(name) == fold(wanted)]
-            if len(found) > 1:
-                raise NTKValueError(
-                    f"'{path}' has {len(found)} columns named {wanted!r}. Choose one by its number."
-                )
-            if found:
-                return found[0]
-        if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
-            return int(wanted) - 1
-        known = _listed(names, range(len(names)))
-        raise NTKValueError(f"'{path}' has no column {wanted!r}. Its columns are {known}.")
-
-    theirs = [find(name) for name in target]
-    ours = [find(name) for name in columns] or [i for i in numeric if i not in theirs]
-    chosen = {*ours, *theirs}
-    if len(chosen) < len(ours + theirs):
-        raise NTKValueError("--columns and --target name one column twice.")
-    if not ours:
-        raise NTKValueError(f"'{path}' has no numeric column left to be a coordinate.")
-    left = [i for i in range(len(names)) if i not in chosen]
-    parts = {"coordinates": ours, "target": theirs, "left out": left}
-    said = (
-        f"{role}: column{'s' * (len(part) > 1)} {_listed(names, part)}"
-        for role, part in parts.items()
-        if part
-    )
-    return ours, theirs, "; ".join(said)
+    numeric = [i for i, column in enumerate(runs) if is_numeric(column)]
+    if numeric[:1] != [0] or names[0] or not any(names):
+        return numeric
+    # As pandas and R write an index.
+    if not any(all(map(str.__eq__, _cells(runs[0]), map(str, count(base)))) for base in (0, 1)):
+        cause = "the first column has no name. If it is an index, leave it out with --columns."
+        raise Unclear(layout.rows[0].line, cause)
+    return numeric[1:]
 
 
 def _values(
-    cells: Cells, names: Sequence[str], indices: Sequence[int], decimal: str | None
+    layout: Layout, runs: dict[int, list[str]], names: Sequence[str], decimal: str | None
 ) -> NDArray[np.float64]:
-    lines = [line for line, _ in cells.rows]
-    if cells.separator == " ":  # A gap would shift the cells after it to the left.
-        for line, row in cells.rows:
-            if len(row) != cells.width:
-                cause = f"{plural(len(row), 'cell')}, where the table has {cells.width}."
-                raise Unclear(line, f"{cause} Is a value missing?")
-    columns = [_column(cells, index) for index in indices]
-    mark = decimal or numerals.decimal_mark(
-        (pair for column in columns for pair in zip(lines, column, strict=True)),
-        cells.separator == ";",
-    )
-    values = np.array([[numerals.value(cell, mark) for cell in column] for column in columns]).T
-    if np.isfinite(values).all():
-        return np.ascontiguousarray(values)
-    row, at = np.argwhere(~np.isfinite(values))[0]
-    cell, column = columns[at][row], _label(names, indices[at])
-    if not any(map(numerals.is_attempt, cells.rows[row].cells)) and not numerals.is_missing(cell):
-        cause = f"{cell[:40]!r} is not a number. If the line is a remark, start it with #."
-    elif numerals.is_missing(cell):
+    def line_of(cell: str) -> int:
+        return next(line for line, row in _records(layout) if cell in row)
+
+    bands = list(zip(*runs.values(), strict=True))
+    mark, proof, doubt = decimal, None, None
+    if mark is None:
+        mark, proof, doubt = numerals.decimal_mark(list(chain(*bands)), layout.text.separator)
+    if doubt:
+        raise Unclear(line_of(doubt), f"{doubt!r} may be a decimal or thousands. {NAME_THE_MARK}")
+    values, done = np.empty((sum(band[0].count("\0") - 1 for band in bands), len(runs))), 0
+    for band in bands:
+        part = numerals.values("\0" + "".join(run[1:] for run in band), mark).reshape(len(band), -1)
+        if not np.isfinite(part).all():
+            break
+        values[done : done + part.shape[1]] = part.T
+        done += part.shape[1]
+    else:
+        return values
+    row, at = np.argwhere(~np.isfinite(part.T))[0]
+    line, cells = next(_records(layout, done + row))
+    cell, column = band[at].split("\0")[1 + row], listed(names, [list(runs)[at]])
+    if is_missing(cell):
         cause = f"{cell!r} stands for" if cell else "there is"
-        cause = f"{cause} a missing value in column {column}. Fill it, or drop the line."
-    elif math.isinf(values[row, at]):
+        cause += f" a missing value in column {column}. Fill it, or drop the line."
+    elif np.isinf(part[at, row]):
         cause = f"{cell[:40]!r}, in column {column}, is beyond float64."
+    elif proof and is_number(cell):
+        cause = f"{cell!r} and {proof!r}, on line {line_of(proof)}, have different decimal marks."
+    elif not any(map(is_attempt, cells)) and not is_measure(cell):
+        cause = f"{cell[:40]!r} is not a number. If the line is a remark, start it with #."
     else:
         cause = (
             f"{cell[:40]!r}, in column {column}, is not a number. Mend it, start the line with #, "
             "or leave the column out with --columns."
         )
-    raise Unclear(lines[row], cause)
+    raise Unclear(line, cause)
+
+
+def _summaries(layout: Layout, runs: list[list[str]], values: NDArray[np.float64]) -> Iterator[str]:
+    """Raise if one of the last rows has a label such as Total and sums up the others. Name it if it
+    only has the label."""
+    for column in runs:
+        for back, label in enumerate(list(_cells(column[-2:]))[:-6:-1], 1):
+            if _SUMMARY.fullmatch(label) and sum(run.count(f"\0{label}\0") for run in column) == 1:
+                row, above = values[-back], values[:-back]
+                summaries = above.sum(0), above.sum(0) / max(len(above), 1)
+                if len(above) > 1 and np.isclose(row, summaries, 0.01, 0).any(0).mean() >= 0.5:
+                    line = next(_records(layout, len(above))).line
+                    raise Unclear(line, "this looks like a summary, not a point. Start it with #.")
+                yield f"the row {label!r} is read as a point: if it is a summary, start it with #"
