@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file, save_model
 from scipy.io import wavfile
 
 import ntkit
 import oracle
+from ntkit.io.models import load_weights
 
 MODEL = """
 import torch
@@ -82,11 +84,29 @@ def test_a_users_network_with_its_weights(command, capsys, wrap):
     assert report["parameters"] == 44
 
 
-def test_weights_for_the_built_in_network(command):
+SAVERS = {
+    "w.pt": torch.save,
+    "w.safetensors": save_file,
+    "w.npz": lambda state, name: np.savez_compressed(name, **state),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_weights_for_the_built_in_network(command, name):
     net = ntkit.MLP([3, 9, 1], seed=5)
-    torch.save(net.state_dict(), "w.pt")
-    command("kernel", "$t^$.csv", "--widths", "9", "--weights", "w.pt", "-o", "K.npy")
+    SAVERS[name](net.state_dict(), name)
+    arguments = "kernel", "$t^$.csv", "--widths", "9", "--weights", name, "-o", "K.npy"
+    command(*arguments)
     oracle.assert_close(np.load("K.npy"), oracle.kernel(net.double(), POINTS))
+    Path(name).write_bytes(Path(name).read_bytes()[:-30])
+    status, _, err = command(*arguments)
+    assert status == 2 and name in err.splitlines()[-1]
+
+
+def test_a_tied_weight_has_one_name_in_safetensors():
+    saved, loaded = (torch.nn.Sequential(*[torch.nn.Linear(2, 2)] * 2) for _ in range(2))
+    save_model(saved, "w.safetensors")
+    assert torch.equal(load_weights(loaded, Path("w.safetensors"))[1].weight, saved[1].weight)
 
 
 class Trap:

@@ -1,5 +1,8 @@
 import csv
+import struct
 import wave
+import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ from PIL import Image
 from scipy.io import wavfile
 
 import ntkit
+from ntkit.io import arrays
 from ntkit.io.results import replacing, write_csv
 from ntkit.io.signals import Choices, read_signal
 
@@ -78,6 +82,76 @@ def test_unreadable_pictures(tmp_path):
             read_image(tmp_path / name, 4)
 
 
+def tiff(path, levels, photometric):
+    """Write a TIFF file of one strip, as Pillow cannot for most of these."""
+    height, width, channels = np.atleast_3d(levels).shape
+    tags = {256: width, 257: height, 258: 8 * levels.itemsize, 259: 1, 262: photometric, 273: 8}
+    tags |= {277: channels, 278: height, 279: levels.nbytes, 339: " uif".index(levels.dtype.kind)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    start = struct.pack("<2sHI", b"II", 42, 8 + levels.nbytes)
+    path.write_bytes(start + levels.tobytes() + struct.pack("<H", len(tags)) + entries + bytes(4))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("levels", "dtype", "photometric", "expected"),
+    [
+        ([1, 2**32 - 256], "<u4", 1, [1, 2**32 - 256]),
+        ([1, -5], "<i4", 1, [1, -5]),
+        ([1, -5], "<i2", 1, [1, -5]),
+        ([0, 51], "u1", 0, [1, 0.8]),
+        ([0, 13107], "<u2", 0, [1, 0.8]),
+        ([1, 13107], "<u2", 1, [1 / 65535, 0.2]),
+        ([0, 0.5], "<f4", 0, "white is zero"),
+        ([1, -5], "i1", 1, "signed bytes"),
+        ([[1, 2, 3], [4, 5, 6]], "<u2", 2, "cut to 8 bits"),
+    ],
+)
+def test_a_tiff_is_right_or_refused(levels, dtype, photometric, expected, tmp_path):
+    path = tiff(tmp_path / "a.tif", np.array([levels], dtype), photometric)
+    if isinstance(expected, str):
+        with pytest.raises(ntkit.NTKError, match=expected):
+            read_signal(path, Choices())
+    else:
+        np.testing.assert_allclose(read_signal(path, Choices()).y[:, 0], expected, 1e-6)
+
+
+def png(colour_type, channels):
+    """Return a PNG file of one pixel, with 16 bits a channel."""
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, colour_type, 0, 0, 0)
+    chunks = header, b"IDAT" + zlib.compress(b"\0" + b"\1\2" * channels), b"IEND"
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize("data", [png(2, 3), png(4, 2), png(6, 4), b"P6 1 1 65535 " + bytes(6)])
+def test_other_deep_colour_is_not_cut_either(data, tmp_path):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(ntkit.NTKError, match="cut to 8 bits"):
+        read_signal(tmp_path / "a", Choices())
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png"])
+def test_a_first_frame_is_named(name, tmp_path):
+    first, second = Image.fromarray(GREY), Image.fromarray(255 - GREY)
+    first.save(tmp_path / name)
+    assert "frame" not in read_signal(tmp_path / name, Choices()).taken
+    first.save(tmp_path / name, save_all=True, append_images=[second])
+    signal = read_signal(tmp_path / name, Choices())
+    assert "only its first frame" in signal.taken
+    np.testing.assert_allclose(signal.y.reshape(8, 8), GREY / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["iris.data", "points", "a.npy.gz"])
+def test_an_unknown_suffix(name, tmp_path):
+    (tmp_path / name).write_text("x,y\n1,2\n")
+    for choices in (Choices(), Choices(columns=["x"])):
+        with pytest.raises(ntkit.NTKError, match=r"from its suffix.*\.csv"):
+            read_signal(tmp_path / name, choices)
+    Image.fromarray(GREY).save(tmp_path / name, "PNG")
+    np.testing.assert_allclose(read_image(tmp_path / name, 8), GREY / 255, atol=1e-6)
+
+
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     path = tmp_path / "result"
     path.write_bytes(b"old")
@@ -133,7 +207,7 @@ def test_a_sound_cut_anywhere_is_refused(tmp_path):
             read_signal(tmp_path / "a.wav", Choices())
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.wav", "a.npy"])
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz", "a.wav", "a.npy", "a.npz"])
 def test_a_file_past_its_limit_is_refused_unread(name, tmp_path):
     with (tmp_path / name).open("wb") as file:
         file.truncate(10**10)  # Sparse.
@@ -152,6 +226,54 @@ def test_arrays(tmp_path):
         header = {"descr": "<f8", "fortran_order": False, "shape": (10**12, 2)}
         np.lib.format.write_array_header_1_0(file, header)
     with pytest.raises(ntkit.NTKError, match="not a whole"):
+        read_signal(path, Choices())
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_npz(save, tmp_path):
+    path, x, y = tmp_path / "a.npz", [[1, 2], [3, 4], [5, 6]], [7.5, 8, 9]
+
+    def read(**choices):
+        signal = read_signal(path, Choices(**choices))
+        return signal.x.tolist(), None if signal.y is None else signal.y[:, 0].tolist()
+
+    save(path, points=x)
+    assert read() == read(columns=["points"]) == (x, None)
+    assert read(target=["2"]) == ([[1], [3], [5]], [2, 4, 6])
+    save(path, x=x, y=y)
+    assert read(target=["y"]) == (x, y)
+    save(path, x=x, y=y, short=[1], note=np.array([{}]), gap=[1, np.nan, 2])
+    assert read(columns=["x"], target=["y"]) == (x, y)
+    assert read(columns=["y", "x"])[0][0] == [7.5, 1, 2]
+    for choices, message in (
+        ({}, "several arrays.*'x', 'y'.*--columns"),
+        ({"columns": ["z"]}, "no array 'z'"),
+        ({"columns": ["x", "short"]}, "'short' .* has 1 row, for 3 points"),
+        ({"columns": ["note"]}, "file of numbers"),
+        ({"columns": ["gap"]}, "'gap' .* has NaN in row 1"),
+    ):
+        with pytest.raises(ntkit.NTKError, match=message):
+            read(**choices)
+
+
+def test_a_bad_npz(tmp_path, monkeypatch):
+    path = tmp_path / "a.npz"
+    np.savez_compressed(path, np.zeros(1000))
+    whole = path.read_bytes()
+    for data in (whole[:length] for length in range(0, len(whole), 7)):
+        (tmp_path / "cut.npz").write_bytes(data)
+        with pytest.raises(ntkit.NTKError, match="not a whole"):
+            read_signal(tmp_path / "cut.npz", Choices())
+    with (
+        zipfile.ZipFile(tmp_path / "false.npz", "w") as archive,
+        archive.open("x.npy", "w") as file,
+    ):
+        header = {"descr": "<f8", "fortran_order": False, "shape": (10**12, 2)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(ntkit.NTKError, match="not a whole"):
+        read_signal(tmp_path / "false.npz", Choices())
+    monkeypatch.setattr(arrays, "ARRAY_BYTES", 4000)
+    with pytest.raises(ntkit.NTKError, match=r"over the limit .* once unpacked"):
         read_signal(path, Choices())
 
 

@@ -1,9 +1,14 @@
+import gzip
+import tracemalloc
+import unicodedata
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ntkit
+from ntkit.io import cells, tables
 from ntkit.io.signals import Choices, read_signal
 
 POINTS = [[0.5, -1.25], [2, 1e-3], [1234.5, 0]]
@@ -39,6 +44,16 @@ def read(tmp_path):
         "x (m) y (m)\n0.5 -1.25\n2 0.001\n1234.5 0\n",
         ",0,1\n0,0.5,-1.25\n1,2,0.001\n2,1234.5,0\n",
         '"#f00",0.5,-1.25\n"#0f0",2,0.001\n# old,1,1\nblue,1234.5,0\n',
+        "x,y\n-,m\n0.5,-1.25\n2,0.001\n1234.5,0\n",
+        "n,x,y\n,-,–\na,0.5,-1.25\nb,2,0.001\nc,1234.5,0\n",
+        "n,x,y\nRun # 1,0.5,-1.25\nRun # 2,2,0.001 # late, 3\nRun # 3,1234.5,0\n",
+        "x;plot # id;y\n0,5;Plot # 1;-1,25\n2;Plot # 2;0,001\n1234,5;Plot 3 #b;0\n",
+        "0.5,-1.25,a\n2,0.001,b # see 3, 4\n1234.5,0,c\n",
+        "kind,x,y\nmin,0.5,-1.25\nmax,2,0.001\nmean,1234.5,0\n",
+        "x,y,kind\n0.5,-1.25,total\n2,0.001,part\n1234.5,0,total\n",
+        "```csv\nx,y\n0.5,-1.25\n2,0.001\n1234.5,0\n```",
+        "seat,x,y\n1a,0.5,-1.25\n2a,2,0.001\n3rd,1234.5,0\n",
+        "400nm,450nm\n0.5,-1.25\n2,0.001\n1234.5,0\n\x1a",
         "0.5|-1.25\n2|0.001\n1234.5|0\n",
     ],
 )
@@ -90,6 +105,17 @@ def test_any_mix_of_habits(read, values, spelling, above, end, encoding):
         ("x,y\n1,2\n\0", "line 3: this is not text"),
         ("t,v\n2020-01-01,\n2020-01-02,1.5\n", "line 2: there is a missing value in column 'v'"),
         ("c,x\nred,1\n#ff0000,2\n", "line 3: this may be a row or a comment"),
+        ("x;y\n1.250;2.500\n980;12.000\n", "line 2: '1.250' may be a decimal or thousands"),
+        ("x\ty\n1\t980\n2\t1.250\n", "line 3: '1.250' may be a decimal or thousands"),
+        ("x;y\n1;980\n2;1,250\n", "line 3: '1,250' may be a decimal or thousands"),
+        ("x\n9,716e+02\n2,128e+03\n", "line 2: '9,716e.02' may be one decimal"),
+        ("x,y\n1.5mm,2\n2.5mm,3\n", "line 2: '1.5mm', in column 'x'"),
+        ("x,y\n2,10kg\n3,25kg\n", "line 2: '10kg', in column 'y'"),
+        ("x,y\n1.5mm,2mm\n2.5mm,3mm\n", "no cell is a plain number, as in '2.5mm,3mm'"),
+        ("n,x,y\nA,tbd,TBD\nB,1,2\nC,2,3\n", "line 2: 'tbd' stands for a missing value"),
+        ("n,x,y\nA,-,-\nB,1,2\nC,2,3\n", "line 2: '-' stands for a missing value"),
+        ("n,x\na,1\nb,2\nMean,1.5\nSD,0.7\n", "line 4: this looks like a summary"),
+        ("x,y\n1,2\n1_0,3\n", "line 3: '1_0'"),
         ("x,y\n", "holds no points"),
         ("", "holds no points"),
     ],
@@ -117,6 +143,8 @@ def test_the_decimal_mark_can_be_named(read):
         ("name x\na 1,5\nb 2,5\n", [1.5, 2.5]),
         ("# Run 7\n1\n2\n3\n", [1, 2, 3]),
         ("1,5;\n2,5;\n", [1.5, 2.5]),
+        ("7,25\tp0\n3,5\tp1\n", [7.25, 3.5]),
+        ("name;t_1\n0a;0,4\n1a;-0,3\n", [0.4, -0.3]),
     ],
 )
 def test_one_numeric_column(read, text, x):
@@ -126,6 +154,97 @@ def test_one_numeric_column(read, text, x):
 def test_a_first_row_that_may_be_a_header_is_named(read):
     assert "line 1 is read as a point" in read("0,1\n0.1,0.2\n").taken
     assert "line 1" not in read("0,1\n2,0.2\n").taken
+    assert "if it is a header" in read("sample,400,450\nA,1,2\nB,3,5\n").taken
+
+
+def test_what_may_have_been_a_point_or_a_summary_is_named(read):
+    assert "line 2, 'A, soon, soon', is not read" in read("n,x,y\nA,soon,soon\nB,1,2\n").taken
+    assert "line 1, 'about, 1, 2', is not read" in read("about 1 2\n3 5\n4 7\n8 9\n").taken
+    assert "the row 'Total' is read as a point" in read("n,x\na,1\nb,2\nTotal,9\n").taken
+
+
+@pytest.mark.parametrize(
+    "encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]
+)
+@pytest.mark.parametrize("name", ["côte", "Größe", "T (°C)", "µm", "± m²", "€"])
+def test_names_in_any_encoding_and_normal_form(read, name, encoding):
+    forms = [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
+    for written in forms[: 1 if encoding == "cp1252" else 2]:
+        for wanted in forms:
+            assert read(f"x,{written}\n1,2\n", encoding, columns=[wanted]).x.tolist() == [[2]]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+def test_the_first_letter_beyond_ascii_may_come_late(read, encoding):
+    assert read("1.5\t2\n" * 40_000 + "1\u00a0000\t2\n", encoding).x[-1, 0] == 1000
+
+
+@pytest.mark.parametrize("label", ["", ',"a\nb"'])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("7,8", None),
+        ("7,", "there is a missing value"),
+        ("7,nan", "'nan' stands for"),
+        ("7,8,9,9", ". cells"),
+        ('7,"0,5"', "'0,5' and '0.5', on line 2, have different"),
+        ('7,8,"', "a quote|. cells"),
+    ],
+)
+def test_a_long_table_is_checked_to_its_end(read, monkeypatch, label, fault, message):
+    monkeypatch.setattr(cells, "_BLOCK", 100)
+    text = "x,y" + ",n" * bool(label) + "\n"
+    text += "".join(f"{i},0.5{label}\n" + "# gap\n\n" * (i % 7 == 0) for i in range(900))
+    if message is None:
+        assert read(text + fault).x.tolist() == [*([i, 0.5] for i in range(900)), [7, 8]]
+    else:
+        with pytest.raises(ntkit.NTKError, match=f"line {text.count(chr(10)) + 1}: ({message})"):
+            read(text + fault)
+
+
+def test_a_doubt_far_from_the_top(read):
+    with pytest.raises(ntkit.NTKError, match=r"line 3001: '1\.200' may be a decimal"):
+        read("1\t2\n" * 3000 + "1.200\t3\n")
+
+
+@given(
+    rows=st.lists(st.tuples(st.floats(-1e6, 1e6), st.integers(-999, 999)), min_size=2, max_size=6),
+    spelling=st.sampled_from([",.", ";,", ";.", "\t.", "\t,", " .", " ,"]),
+    form=st.sampled_from(["{:.2f}", "{:.17e}", "{:.0f}", "{!r}"]),
+)
+def test_plain_and_labelled_tables_agree(read, rows, spelling, form):
+    separator, mark = spelling
+    expected = [[float(form.format(a)), b] for a, b in rows]
+    for label in ([], ["text"]):
+        lines = [["x", "y", *label], *([form.format(a), str(b), *label] for a, b in rows)]
+        text = "\n".join(map(separator.join, lines)).replace(".", mark)
+        assert read(text, decimal=mark).x.tolist() == expected
+
+
+@pytest.mark.parametrize("row", ["0.123456,1.234567\n", "Café;0,123456;1,234567\n"])
+def test_memory_is_a_few_times_the_size(read, row, monkeypatch):
+    read(row)
+    text = row * 50_000
+    monkeypatch.setattr(tables, "TABLE_BYTES", 2 * len(text))  # Reading reserves this, untouched.
+    tracemalloc.start()
+    try:
+        assert read(text).x.shape == (50_000, 2)
+        assert tracemalloc.get_traced_memory()[1] < 5 * len(text)
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_packed_table(tmp_path, monkeypatch):
+    path, packed = tmp_path / "t.CSV.gz", gzip.compress(b"x;y\n" + b"0,5;2\n" * 500)
+    path.write_bytes(packed)
+    assert read_signal(path, Choices()).x.tolist() == [[0.5, 2]] * 500
+    for damaged in (packed[:-9], packed[:-8] + bytes(8), packed[:12] + bytes(40), b"x,y\n1,2\n"):
+        (tmp_path / "bad.csv.gz").write_bytes(damaged)
+        with pytest.raises(ntkit.NTKError, match="not a whole gzip file"):
+            read_signal(tmp_path / "bad.csv.gz", Choices())
+    monkeypatch.setattr(tables, "TABLE_BYTES", 1000)
+    with pytest.raises(ntkit.NTKError, match="over the limit for a text table once unpacked"):
+        read_signal(path, Choices())
 
 
 def test_choosing_columns(read):

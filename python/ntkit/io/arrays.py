@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ntkit.errors import NTKError, NTKValueError
+from ntkit.errors import NTKError, NTKValueError, plural
 from ntkit.io.columns import Table, choose
 from ntkit.io.limits import ARRAY_BYTES, require_at_most
 from ntkit.memory import require_memory
@@ -58,7 +58,9 @@ def read_array(path: Path, columns: Sequence[str], target: Sequence[str]) -> Tab
         rows = _rows(what := f"{name!r} in '{path}'", arrays.pop(name))
         parts.append(_finite(what, rows, range(rows.shape[1])))
         if len(rows) != len(parts[0]):
-            raise NTKValueError(f"{what} has {len(rows):,} rows, for {len(parts[0]):,} points.")
+            raise NTKValueError(
+                f"{what} has {plural(len(rows), 'row')}, for {len(parts[0]):,} points."
+            )
     targets = np.hstack(parts[len(ours) :]) if theirs else None
     return Table(np.hstack(parts[: len(ours)]), targets, taken)
 

@@ -18,7 +18,7 @@ _TRAILING = re.compile(rf'(?:\s#\s|(?<=[0-9]) *(?!{SPREADSHEET_ERROR})#(?![0-9])
 # A table has too few words to tell one code page from another.
 _ENCODINGS = ("cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _BLOCK = 2**16  # Characters.
-_HEAD = 2000  # Records, of which a tenth are sampled.
+_HEAD = 2000  # The most records that decide the layout.
 NAME_THE_MARK = "Name the decimal mark, with --decimal . or --decimal ,"
 
 
@@ -34,11 +34,14 @@ class Record(NamedTuple):
 class Text(NamedTuple):
     blocks: Sequence[str]  # Each of whole lines.
     separator: str
+    width: int = 0  # Until it is known.
+
+    def lines(self) -> Iterator[str]:
+        """Yield every line, without its comment."""
+        return chain.from_iterable(map(self._lines, self.blocks))
 
     def reader(self) -> Any:
-        """Return a csv reader, to which a comment is an empty row."""
-        # The empty line at the end is swallowed if a quote is left open.
-        lines = chain(chain.from_iterable(map(self._lines, self.blocks)), ["\n"])
+        lines = chain(self.lines(), ["\n"])  # This last one is swallowed if a quote is left open.
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
 
     def records(self) -> Iterator[Record]:
@@ -68,20 +71,22 @@ class Text(NamedTuple):
         return map(self._without_comment, lines) if "#" in block else lines
 
     def _without_comment(self, line: str) -> str:
-        if "#" not in line or not (found := _TRAILING.search(line)):
-            return line
-        before, after = (part.split(self.separator) for part in (line[: found.start()], found[0]))
-        # In `Run # 1,5`, a label goes on past the #, and the row goes on past the label.
-        goes_on = after[1:] and (not before[1:] or any(is_number(c.strip()) for c in after[1:]))
-        if goes_on and self.separator != " " and not is_number(before[-1].strip()):
-            return line
-        return f"{line[: found.start()]}\n"
+        start, mark = 0, self.separator
+        while "#" in line and (found := _TRAILING.search(line, start)):
+            before, after = line[: found.start()].split(mark), found[0].split(mark)[1:]
+            # In `Run # 1,5`, a label goes on past the #, and the row goes on past the label.
+            label = mark != " " and before[-1].strip() and not is_number(before[-1].strip())
+            short = not before[1:] or any(is_number(cell.strip()) for cell in after)
+            if not (label and after and (len(before) < self.width if self.width else short)):
+                return f"{line[: found.start()]}\n"
+            start = line.index("#", found.start()) + 1
+        return line
 
 
 class Layout(NamedTuple):
     text: Text
     headers: list[Record]  # The likelier first. A second may hold the units, or the names.
-    start: int  # The records above the first row.
+    above: list[Record]  # All that is above the first row.
     rows: list[Record]  # The first ones.
     width: int
 
@@ -113,6 +118,8 @@ def layout_of(blocks: Sequence[str], decimal: str | None) -> Layout:
         cause = f": no cell is a plain number, as in {_shown(cells)}" if cells else ""
         raise Unclear(line, f"the table holds no points{cause}.")
     width = Counter(len(record.cells) for record in numeric).most_common(1)[0][0]
+    text = text._replace(width=width)
+    head = list(islice(text.records(), len(head)))
     start = _first_row(head, numeric, width)
     rows, above = head[start:], head[:start]
     headers = _headers(above, rows, width, text.separator)
@@ -127,19 +134,19 @@ def layout_of(blocks: Sequence[str], decimal: str | None) -> Layout:
     if text.separator == "," and not headers and decimal is None:
         _refuse_lone_decimals(rows, len(" ".join(last).split()) == 1)
     _refuse_hidden_rows(text, rows[0].cells)
-    return Layout(text, headers, start, rows, len(headers[0].cells) if headers else width)
+    return Layout(text, headers, above, rows, len(headers[0].cells) if headers else width)
 
 
-def doubts(layout: Layout) -> list[str]:
+def doubts(layout: Layout) -> Iterator[str]:
     """Name a line above the rows that could be a point, or a first point that could be a header."""
-    if layout.headers:
-        return [f"line {n}, {_shown(cells)}, is not a point" for n, cells in layout.headers[1:]]
+    for line, cells in (row for row in layout.above[-2:] if row not in layout.headers[:1]):
+        if len(cells) >= layout.width > 1 or (not layout.headers and any(map(is_number, cells))):
+            yield f"line {line}, {_shown(cells)}, is not read as a point"
     first, *rest = ([cell for cell in row.cells if is_number(cell)] for row in layout.rows[:20])
     line, cells = layout.rows[0]
     whole = all(map(str.isdecimal, first)) and not any(map(str.isdecimal, chain(*rest)))
-    if len(first) > 1 and rest and (whole or len(first) < len(cells)):
-        return [f"line {line} is read as a point: if it is a header, start it with #"]
-    return []
+    if not layout.headers and len(first) > 1 and rest and (whole or len(first) < len(cells)):
+        yield f"line {line} is read as a point: if it is a header, start it with #"
 
 
 def _shown(cells: Sequence[str]) -> str:
@@ -149,11 +156,14 @@ def _shown(cells: Sequence[str]) -> str:
 def _separator(blocks: Sequence[str], decimal: str | None) -> str:
     """Return the separator that makes the most cells numbers, and then is in the most lines."""
     lines = _IDLE_LINE.sub("\n", "".join(["\n", *blocks[:1], *blocks[1:][-2:]])).split("\n")
-    sample = [line for line in lines if re.search("[0-9]", line)][-200:]
-    sample = sample[-1 - len(sample) * _BLOCK // 4 // (1 + sum(map(len, sample))) :]
+    sample = [line for line in lines if re.search("[0-9]", line)]
+    enough = min(200, 3 + _BLOCK // (1 + max(map(len, lines))))  # Fewer lines, if they are wide.
+    sample = sample[len(sample) // 3 :][-enough:]  # The first ones may be titles.
 
     def worth(cell: str) -> float:
-        return 1.0 if is_number(cell) and " " not in cell else 0.25 * bool(is_attempt(cell))
+        if is_number(cell) and " " not in cell:
+            return 1.0
+        return -0.1 if re.search("[;\t][-0-9]|[0-9][;\t]", cell) else 0.25 * bool(is_attempt(cell))
 
     def merit(mark: str) -> tuple[float, int]:
         rows = list(map(Text((), mark).cut, sample))
@@ -165,7 +175,7 @@ def _separator(blocks: Sequence[str], decimal: str | None) -> str:
     quoted = any('"' in line for line in sample)
     merits = {mark: merit(mark) for mark in _SEPARATORS if mark != decimal or quoted}
     best = max(merits, key=merits.__getitem__)
-    return best if merits[best][0] else "\t"  # Or there is one column.
+    return best if merits[best][0] > 0 else "\t"  # Or there is one column.
 
 
 def _first_row(records: Sequence[Record], sample: Sequence[Record], width: int) -> int:
@@ -179,8 +189,9 @@ def _first_row(records: Sequence[Record], sample: Sequence[Record], width: int) 
     def may_be_data(cells: list[str]) -> bool:
         own = [cells[i] for i in columns if i < len(cells) and cells[i]]
         like = [cell for cell in own if is_attempt(cell) or is_missing(cell)]
-        # Among units, a dash stands for none.
-        return bool(own) if like == own else len(cells) == width and bool(set(like) - set("-–—"))
+        if set(like) <= set("-–—"):  # Among units, a dash stands for none. A point has a label.
+            return like == own != [] and not set(cells) <= {"", *like}
+        return like == own or len(cells) == width
 
     start = next((i for i, row in enumerate(records) if is_whole(row.cells)), len(records) - 1)
     first = records[0].cells
@@ -225,8 +236,9 @@ def _refuse_hidden_rows(text: Text, row: list[str]) -> None:
 
 def _refuse_lone_decimals(rows: Sequence[Record], one_name: bool) -> None:
     """Raise if two cells could be one decimal, as 0,05 could, or 1,5 under a single name."""
-    if all(len(cells) <= 2 and re.fullmatch("-?[0-9]+", "".join(cells)) for _, cells in rows):
+    odd = "0[0-9]|[0-9]{2,}[eE]"
+    if all(re.fullmatch("-?[0-9]+(,[0-9]+([eE].*)?)?", ",".join(cells)) for _, cells in rows):
         for line, cells in rows:
-            if len(cells) == 2 and (one_name or cells[0] == "-0" or re.match("0[0-9]", cells[1])):
+            if len(cells) == 2 and (one_name or cells[0] == "-0" or re.match(odd, cells[1])):
                 cause = f"{','.join(cells)!r} may be one decimal or two whole numbers"
                 raise Unclear(line, f"{cause}. {NAME_THE_MARK}")

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice, repeat, zip_longest
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -26,19 +27,44 @@ def read_table(
     try:
         layout = layout_of(decoded(read_at_most(path, TABLE_BYTES, "a text table")), decimal)
         headers = [header.cells for header in layout.headers] or [[""] * layout.width]
-        runs = _runs(layout)
-        numeric = [] if columns else _numeric_columns(layout, runs, headers[0])
-        ours, theirs, taken = choose(path, headers, numeric, columns, target)
-        values = _values(layout, {i: runs[i] for i in ours + theirs}, headers[0], decimal)
-        taken = "; ".join([*doubts(layout), *_summaries(layout, runs, values), taken])
+        if (plain := _plain(layout, decimal)) is not None:
+            ours, theirs, taken = choose(path, headers, range(layout.width), columns, target)
+            whole = ours + theirs == list(range(layout.width))
+            values, notes = plain if whole else plain[:, ours + theirs], []
+        else:
+            runs = _runs(layout)
+            numeric = [] if columns else _numeric_columns(layout, runs, headers[0])
+            ours, theirs, taken = choose(path, headers, numeric, columns, target)
+            values = _values(layout, {i: runs[i] for i in ours + theirs}, headers[0], decimal)
+            notes = list(_summaries(layout, runs, values))
+        taken = "; ".join([*doubts(layout), *notes, taken])
     except Unclear as fault:
         raise NTKValueError("'{}', line {}: {}".format(path, *fault.args)) from None
     return Table(values[:, : len(ours)], values[:, len(ours) :] if theirs else None, taken)
 
 
+def _plain(layout: Layout, decimal: str | None) -> NDArray[np.float64] | None:
+    """Return every column, if NumPy can read the table as it is and nothing in it is in doubt."""
+    text, first = layout.text, "\0".join(["", *chain(*(row.cells for row in layout.rows)), ""])
+    mark, proof, _ = numerals.decimal_mark([first], text.separator)
+    sure = decimal or proof or text.separator == "," or not any(mark in b for b in text.blocks)
+    if not sure or any(not any(header.cells[:1]) for header in layout.headers):  # Or an index.
+        return None
+    lines: Iterator[str] = islice(text.lines(), layout.rows[0].line - 1, None)
+    if (decimal or mark) == ",":
+        lines = (line.replace(".", "?").replace(",", ".") for line in lines)
+    try:
+        values = np.loadtxt(
+            lines, comments=None, delimiter=text.separator.strip(" ") or None, ndmin=2
+        )
+    except ValueError:
+        return None
+    return values if values.shape[1] == layout.width and np.isfinite(values).all() else None
+
+
 def _records(layout: Layout, start: int = 0) -> Iterator[Record]:
     """Go through the rows again, to find the line of a fault."""
-    return islice(layout.text.records(), layout.start + start, None)
+    return islice(layout.text.records(), len(layout.above) + start, None)
 
 
 def _cells(runs: Sequence[str]) -> Iterator[str]:
@@ -50,16 +76,17 @@ def _runs(layout: Layout) -> list[list[str]]:
     width, spaced = layout.width, layout.text.separator == " "
     runs: list[list[str]] = [[] for _ in range(width)]
     reader, regular = layout.text.reader(), True
-    list(islice(filter(None, reader), layout.start))
+    list(islice(filter(None, reader), len(layout.above)))
     try:
-        while read := list(islice(reader, 64 + 2048 // width)):
+        while read := list(islice(reader, 64 + 512 // width)):
             quote_open = bool(read[-1])
-            columns = zip_longest(*(rows := list(filter(None, read))), fillvalue="")
-            padded = chain(columns, repeat([""] * len(rows)))
-            for column, cells in zip(runs if rows else (), padded, strict=False):
-                column.append("\0".join(["", *map(str.strip, cells), ""]))
-                regular &= not (spaced and "" in cells)
-            regular &= not any(any(row[width:]) for row in rows if len(row) > width)
+            if rows := list(filter(None, read)):
+                columns = chain(zip_longest(*rows, fillvalue=""), repeat([""] * len(rows)))
+                for column, cells in zip(runs, columns, strict=False):
+                    column.append("\0".join(["", *map(str.strip, cells), ""]))
+                    regular &= not (spaced and "" in cells)
+                if max(map(len, rows)) > width:
+                    regular &= not any(chain(*map(itemgetter(slice(width, None)), rows)))
     except csv.Error:
         regular = False
     for line, row in () if regular and not quote_open else _records(layout):
