@@ -156,12 +156,11 @@ def _field(text: str, name: str) -> int | None:
 
 
 def _system_room() -> list[int]:
-    with suppress(OSError):
-        if (available := _field(_read("/proc/meminfo"), "MemAvailable:")) is not None:
-            return [available * 1024]
-    try:  # Outside Linux, the installed memory has to do.
-        return [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    except (AttributeError, OSError, ValueError):
+    import psutil
+
+    try:
+        return [psutil.virtual_memory().available]
+    except OSError:  # A sandbox may hide it.
         return []
 
 

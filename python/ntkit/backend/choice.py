@@ -81,7 +81,7 @@ def choose_backend(name: str, device: torch.device) -> Backend:
     elif device.type != "cpu":
         obstacle = f"the tensors are on {device}"
     elif cpu.LOAD_FAILURE:
-        obstacle = f"{cpu.LOAD_FAILURE}; reinstall ntkit to build it"
+        obstacle = cpu.LOAD_FAILURE
     else:
         return cpu.CpuBackend()
     if name != "auto":

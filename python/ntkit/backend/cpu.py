@@ -19,7 +19,11 @@ from ntkit.torch_internals import is_transformed
 try:
     from ntkit.backend import _native
 except ImportError as error:
-    LOAD_FAILURE: str | None = f"the compiled extension did not load ({error})"
+    LOAD_FAILURE: str | None = (
+        f"the compiled extension did not load ({error}). To get it, install GCC or Clang (on "
+        "Windows, inside WSL), and reinstall ntkit with NTKIT_REQUIRE_NATIVE=1 set and pip's "
+        "--force-reinstall --no-deps --no-cache-dir"
+    )
 else:
     LOAD_FAILURE = None
 
