@@ -83,13 +83,17 @@ def test_unreadable_pictures(tmp_path):
 
 
 def tiff(path, levels, photometric):
-    """Write a TIFF file of one strip, as Pillow cannot for most of these."""
+    """Write a TIFF file of one strip, as Pillow cannot for most of these. A big-endian one is
+    compressed."""
     height, width, channels = np.atleast_3d(levels).shape
-    tags = {256: width, 257: height, 258: 8 * levels.itemsize, 259: 1, 262: photometric, 273: 8}
-    tags |= {277: channels, 278: height, 279: levels.nbytes, 339: " uif".index(levels.dtype.kind)}
-    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
-    start = struct.pack("<2sHI", b"II", 42, 8 + levels.nbytes)
-    path.write_bytes(start + levels.tobytes() + struct.pack("<H", len(tags)) + entries + bytes(4))
+    order, magic, method = (">", b"MM", 8) if levels.dtype.byteorder == ">" else ("<", b"II", 1)
+    data = zlib.compress(levels.tobytes()) if method == 8 else levels.tobytes()
+    tags = {256: width, 257: height, 258: 8 * levels.itemsize, 259: method, 262: photometric}
+    tags |= {273: 8, 277: channels, 278: height, 279: len(data)}
+    tags[339] = " uif".index(levels.dtype.kind)
+    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, n) for tag, n in tags.items())
+    start = struct.pack(f"{order}2sHI", magic, 42, 8 + len(data))
+    path.write_bytes(start + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
     return path
 
 
@@ -103,6 +107,9 @@ def tiff(path, levels, photometric):
         ([0, 13107], "<u2", 0, [1, 0.8]),
         ([1, 13107], "<u2", 1, [1 / 65535, 0.2]),
         ([0, 0.5], "<f4", 0, "white is zero"),
+        ([1, 13107], ">u2", 1, [1 / 65535, 0.2]),
+        ([1, -5], ">i2", 1, "swap its bytes"),
+        ([1, -5], ">f4", 1, "swap its bytes"),
         ([1, -5], "i1", 1, "signed bytes"),
         ([[1, 2, 3], [4, 5, 6]], "<u2", 2, "cut to 8 bits"),
     ],

@@ -16,7 +16,8 @@ _MARKER = rf'[^\S\n]*(?:(?!{SPREADSHEET_ERROR})#|"# |%(?=\s)|//|```|~~~)'
 _IDLE_LINE = re.compile(rf'\n(?:{_MARKER}.*|[ \t\u00a0,;|"]+(?=\n))')
 _TRAILING = re.compile(rf'(?:\s#\s|(?<=[0-9]) *(?!{SPREADSHEET_ERROR})#(?![0-9]))[^"]*$')
 # A table has too few words to tell one code page from another.
-_ENCODINGS = ("cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_UNICODE = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+_ENCODINGS = ("cp1252", "utf-8", "utf-8-sig", *_UNICODE)
 _BLOCK = 2**16  # Characters.
 _HEAD = 2000  # The most records that decide the layout.
 NAME_THE_MARK = "Name the decimal mark, with --decimal . or --decimal ,"

@@ -85,6 +85,8 @@ def _levels(image: "Image", colour: bool) -> NDArray[np.float32]:
     # Only the decoder's arguments show the depth of a PNG, an SGI or a PPM file.
     decoders = str([(tile[0], tile[3]) for tile in getattr(image, "tile", ())])
     wide = bits > 8 or re.search(r"[AB];16B|SGI16|'ppm\w*', \('RGB', (\d{4}|[3-9]\d\d)", decoders)
+    if re.search(r"'libtiff', \('[IF];\d+B[SF]", decoders):
+        raise ValueError("Pillow would swap its bytes. Save it little-endian, or uncompressed.")
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's conversions would clip these at 255.
         if inverted and not deep:
