@@ -3,6 +3,8 @@
 import builtins
 import errno
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -113,3 +115,39 @@ def test_the_lock_of_an_earlier_release_excludes_a_writer(tmp_path):
         fcntl.flock(file, fcntl.LOCK_EX)
         with pytest.raises(ntkit.NTKError, match="another process"):
             ntkit.ntk(NET, X, out=tmp_path / "K.npy")
+
+
+_HOLDS = """
+import sys, ntkit, torch
+def wait(done):
+    if done > 0.4:
+        print(flush=True), sys.stdin.read()
+with ntkit.memory_budget(1.5e5):
+    ntkit.ntk(ntkit.MLP([2, 8, 1]), ntkit.grid(14, 14), out=sys.argv[1], progress=wait)
+"""
+
+
+def test_a_live_process_holds_the_lock_and_a_killed_one_does_not(tmp_path):
+    net, x, path, heard = ntkit.MLP([2, 8, 1]), ntkit.grid(14, 14), tmp_path / "K.npy", []
+    command, pipe = [sys.executable, "-c", _HOLDS, path], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as first:
+        try:
+            assert first.stdout.readline()
+            with pytest.raises(ntkit.NTKError, match="another process"):
+                ntkit.ntk(net, x, out=path)
+        finally:
+            first.kill()
+    with ntkit.memory_budget(1.5e5):
+        assert np.array_equal(ntkit.ntk(net, x, out=path, progress=heard.append), ntkit.ntk(net, x))
+    assert heard[0] > 0.1 and os.listdir(tmp_path) == ["K.npy"]
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.parametrize(("required", "status"), [("", 0), ("1", 1)])
+def test_ci_fails_if_it_cannot_lint_the_workflows(required, status, tmp_path):
+    (tmp_path / ".ci").mkdir()
+    script = shutil.copy(Path(__file__).parents[1] / ".ci/lint-workflows", tmp_path / ".ci")
+    (tmp_path / "dirname").symlink_to(shutil.which("dirname"))
+    environment = {"PATH": str(tmp_path), "NTKIT_REQUIRE_TOOLS": required}
+    done = subprocess.run([shutil.which("bash"), script], env=environment, capture_output=True)
+    assert done.returncode == status and b"NOT CHECKED" in done.stderr

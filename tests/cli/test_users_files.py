@@ -136,3 +136,9 @@ def test_a_bad_network_is_one_line(command, flags, message):
     status, out, err = command("spectrum", "--size", "3", *flags.split())
     assert (status, out) == (2, "") and message in err.splitlines()[-1]
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("name", ["kernel", "spectrum", "study drift"])
+def test_the_help_names_every_format(command, name):
+    said = command(*name.split(), "--help")[1]
+    assert all(suffix in said for suffix in (".csv.gz", ".npy", ".npz", ".safetensors"))

@@ -54,6 +54,8 @@ def read(tmp_path):
         "```csv\nx,y\n0.5,-1.25\n2,0.001\n1234.5,0\n```",
         "seat,x,y\n1a,0.5,-1.25\n2a,2,0.001\n3rd,1234.5,0\n",
         "400nm,450nm\n0.5,-1.25\n2,0.001\n1234.5,0\n\x1a",
+        "x\ty\n1\t0.5\t-1.25\n2\t2\t0.001\n3\t1234.5\t0\n",
+        "x;y\n0,5;-1,25\n2;0,001\n1 234,5;0\n",
         "0.5|-1.25\n2|0.001\n1234.5|0\n",
     ],
 )
@@ -109,6 +111,7 @@ def test_any_mix_of_habits(read, values, spelling, above, end, encoding):
         ("x\ty\n1\t980\n2\t1.250\n", "line 3: '1.250' may be a decimal or thousands"),
         ("x;y\n1;980\n2;1,250\n", "line 3: '1,250' may be a decimal or thousands"),
         ("x\n9,716e+02\n2,128e+03\n", "line 2: '9,716e.02' may be one decimal"),
+        ("a 7,82\nb 3,05\n", "line 2: '3,05' may be one decimal"),
         ("x,y\n1.5mm,2\n2.5mm,3\n", "line 2: '1.5mm', in column 'x'"),
         ("x,y\n2,10kg\n3,25kg\n", "line 2: '10kg', in column 'y'"),
         ("x,y\n1.5mm,2mm\n2.5mm,3mm\n", "no cell is a plain number, as in '2.5mm,3mm'"),
@@ -143,12 +146,56 @@ def test_the_decimal_mark_can_be_named(read):
         ("name x\na 1,5\nb 2,5\n", [1.5, 2.5]),
         ("# Run 7\n1\n2\n3\n", [1, 2, 3]),
         ("1,5;\n2,5;\n", [1.5, 2.5]),
+        ("z name\n-1,71 p2\n0,3 p3\n", [-1.71, 0.3]),
+        ('t_1 name\n0,69 "a, b 0"\n0,86 "a, b 1"', [0.69, 0.86]),
+        ("x,name\n4,1a\n8,2a # see 3, 4", [4, 8]),
         ("7,25\tp0\n3,5\tp1\n", [7.25, 3.5]),
         ("name;t_1\n0a;0,4\n1a;-0,3\n", [0.4, -0.3]),
     ],
 )
 def test_one_numeric_column(read, text, x):
     assert read(text).x.ravel().tolist() == x
+
+
+@pytest.mark.parametrize(
+    ("text", "read_as", "mark", "meant"),
+    [
+        ("9,5\n2,25\n", [[9, 5], [2, 25]], ",", [[9.5], [2.25]]),
+        ("# z\n9,5\n2,25\n", [[9, 5], [2, 25]], ",", [[9.5], [2.25]]),
+        ("12:30 0,60\n12:31 0,85\n", [[60], [85]], ",", [[0.6], [0.85]]),
+        ('"a, b 0" 6,6\n"a, b 1" 3,5\n', [[6], [5]], ",", [[6.6], [3.5]]),
+        ("n;x\na;1.900\nb;1.264\n", [[1.9], [1.264]], ",", [[1900], [1264]]),
+        ("x\ty\n850\t441.200\n", [[850, 441.2]], ",", [[850, 441200]]),
+        ("x;y\n1;1,234\n", [[1, 1.234]], ".", [[1, 1234]]),
+    ],
+)
+def test_a_mark_that_nothing_proves_is_named_and_the_advice_works(read, text, read_as, mark, meant):
+    guessed, told = read(text), read(text, decimal=mark)
+    assert guessed.x.tolist() == read_as and f"pass --decimal {mark};" in guessed.taken
+    assert told.x.tolist() == meant and "--decimal" not in told.taken
+
+
+@pytest.mark.parametrize(
+    "text", ["x,y\n9,5\n", "9,5,1\n", "9, 5\n", "9,0.5\n", "1.900;0.5\n", "1.900,2.500\n", "1;2\n"]
+)
+def test_a_clear_mark_is_not_remarked_on(read, text):
+    assert "--decimal" not in read(text).taken
+
+
+@pytest.mark.parametrize(
+    "text", ["x y\n1 0.5 7\n2 2.5 9\n", " x y\n0 0.5 7\n1 2.5 9\n", "x,y\n3,0.5,7\n8,2.5,9\n"]
+)
+def test_an_index_under_what_may_be_a_title_is_named(read, text):
+    assert "if it is an index" in read(text).taken
+    assert read(text, columns=["2", "3"]).x.tolist() == [[0.5, 7], [2.5, 9]]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("šťastný", "cp1250"), ("Ѓ широта", "cp1251"), ("緯度、高さ", "cp932"), ("ère", "mac_roman")],
+)
+def test_another_code_page_leaves_the_numbers_right(read, name, encoding):
+    assert read(f"{name};y\n0,5;2\n", encoding).x.tolist() == [[0.5, 2]]
 
 
 def test_a_first_row_that_may_be_a_header_is_named(read):

@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from ntkit.cli.options import (
+    FILE_KINDS,
     add_common_flags,
     add_device_flag,
     add_network_flags,
@@ -29,7 +30,7 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("kernel", help=summary, description=description)
     parser.set_defaults(run=_run)
     add = parser.add_argument
-    add("input", type=Path, metavar="INPUT", help="a table, a .npy file, a picture or a WAV file")
+    add("input", type=Path, metavar="INPUT", help=FILE_KINDS)
     add("-o", "--out", type=Path, required=True, metavar="K.npy")
     add("--size", type=positive, help="a picture's side, or the most points (default: all)")
     add_network_flags(parser)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 BUILT_IN_FLAGS = ("widths", "activation", "init", "bias", "wide_layer")
+FILE_KINDS = "a picture, a WAV file, a .npy or .npz file, or a table such as .csv or .csv.gz"
 
 
 class Noted(argparse.Action):
@@ -39,18 +40,20 @@ def add_network_flags(parser: argparse.ArgumentParser) -> None:
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", metavar="FILE.py:FACTORY", help="your own network, in place of the built-in one")
-    add("--weights", type=Path, metavar="FILE", help="a state dict from torch.save")
+    weights = "a state dict, in a .safetensors or .npz file or from torch.save"
+    add("--weights", type=Path, metavar="FILE", help=weights)
 
 
 def add_table_flags(parser: argparse.ArgumentParser, rescale: bool = False) -> None:
-    add = parser.add_argument_group("for a table or a .npy file").add_argument
+    add = parser.add_argument_group("for a table, or a .npy or .npz file").add_argument
     names = listed(str, "names or numbers such as x,y")
     add(
         "--columns",
         type=names,
         default=(),
         metavar="A,B",
-        help="the coordinates, by name or by number from 1 (default: every numeric column)",
+        help="the coordinates: columns, or a .npz file's arrays, by name or by number from 1 "
+        "(default: every numeric column)",
     )
     add("--target", type=names, default=(), metavar="C", help="the column of the signal's values")
     add("--decimal", choices=(".", ","), metavar="MARK", help=". or , where the table is ambiguous")

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from ntkit.cli.options import (
+    FILE_KINDS,
     add_common_flags,
     add_device_flag,
     add_network_flags,
@@ -26,7 +27,7 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("spectrum", help=summary, description=f"Compute {summary}.")
     parser.set_defaults(run=_run)
     add = parser.add_argument
-    files = "a picture, a WAV file, a .npy file or a table (default: a photograph)"
+    files = f"{FILE_KINDS} (default: a photograph)"
     add("input", nargs="?", type=Path, metavar="INPUT", help=files)
     sizes = "a picture's side (default: 64), or the most points (of a sound, by default 4096)"
     add("--size", type=positive, help=sizes)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ntkit.cli.options import (
+    FILE_KINDS,
     Noted,
     add_common_flags,
     add_device_flag,
@@ -139,9 +140,9 @@ def add_command(commands: Any) -> None:
 
 def _add_flags(parser: argparse.ArgumentParser, study: str, defaults: dict[str, str]) -> None:
     parser.set_defaults(run=_run)
-    add, files = parser.add_argument, "a picture, a WAV file, a .npy file or a table"
+    add, files = parser.add_argument, f"{FILE_KINDS} (default: a photograph)"
     if study in SIZES:
-        add("input", nargs="?", type=Path, metavar="INPUT", help=f"{files} (default: a photograph)")
+        add("input", nargs="?", type=Path, metavar="INPUT", help=files)
         side, points = SIZES[study]
         sizes = f"a picture's longer side (default: {side}), or else points (default: {points})"
         add("--size", type=positive, help=sizes)

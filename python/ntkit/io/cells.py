@@ -90,6 +90,7 @@ class Layout(NamedTuple):
     above: list[Record]  # All that is above the first row.
     rows: list[Record]  # The first ones.
     width: int
+    notes: list[str]  # What the user should check.
 
 
 def decoded(data: bytes) -> list[str]:
@@ -118,6 +119,7 @@ def layout_of(blocks: Sequence[str], decimal: str | None) -> Layout:
         line, cells = head[-1] if head else (1, [])
         cause = f": no cell is a plain number, as in {_shown(cells)}" if cells else ""
         raise Unclear(line, f"the table holds no points{cause}.")
+    numeric.sort(key=lambda row: "#" in str(row.cells))  # A comment's cells lose a tie.
     width = Counter(len(record.cells) for record in numeric).most_common(1)[0][0]
     text = text._replace(width=width)
     head = list(islice(text.records(), len(head)))
@@ -129,25 +131,34 @@ def layout_of(blocks: Sequence[str], decimal: str | None) -> Layout:
         comments = (re.match(f"{_MARKER}(.+)", line) for line in top[::-1] if line[:3] != "```")
         names = next((text.cut(found[1]) for found in comments if found), [])
         headers = [Record(0, names)] if len(names) == width else []
-    last = above[-1].cells if above else []
-    if not headers and len(last) == width - 1 and top[-1].startswith('"1"'):
-        headers = [Record(0, ["", *last])]  # R gives its row numbers no name at all.
-    if text.separator == "," and not headers and decimal is None:
-        _refuse_lone_decimals(rows, len(" ".join(last).split()) == 1)
+    last, notes = above[-1].cells if above else [], []
+    index = [cell for row in rows for cell in row.cells[:1]]
+    if not headers and len(last) == width - 1 > 0 and all(map(str.isdecimal, index)):
+        # R gives its row numbers no name at all. A title could have that many words, but not cells.
+        counts = text.separator != " " and index == [str(i + 1) for i in range(len(index))]
+        if top[-1].startswith('"1"') or (counts and last[1:]):
+            headers = [Record(0, ["", *last])]
+        else:
+            notes.append("column 1 has no name: if it is an index, leave it out with --columns")
     _refuse_hidden_rows(text, rows[0].cells)
-    return Layout(text, headers, above, rows, len(headers[0].cells) if headers else width)
+    width = len(headers[0].cells) if headers else width
+    notes += _doubts(above, rows, headers, width)
+    if text.separator == "," and not headers and decimal is None:
+        notes += _commas_in_doubt(text, rows, len(" ".join(last).split()) == 1)
+    return Layout(text, headers, above, rows, width, notes)
 
 
-def doubts(layout: Layout) -> Iterator[str]:
+def _doubts(
+    above: list[Record], rows: list[Record], headers: list[Record], width: int
+) -> Iterator[str]:
     """Name a line above the rows that could be a point, or a first point that could be a header."""
-    for line, cells in (row for row in layout.above[-2:] if row not in layout.headers[:1]):
-        if len(cells) >= layout.width > 1 or (not layout.headers and any(map(is_number, cells))):
+    for line, cells in (row for row in above[-2:] if row not in headers[:1]):
+        if len(cells) >= width > 1 or (not headers and any(map(is_number, cells))):
             yield f"line {line}, {_shown(cells)}, is not read as a point"
-    first, *rest = ([cell for cell in row.cells if is_number(cell)] for row in layout.rows[:20])
-    line, cells = layout.rows[0]
+    first, *rest = ([cell for cell in row.cells if is_number(cell)] for row in rows[:20])
     whole = all(map(str.isdecimal, first)) and not any(map(str.isdecimal, chain(*rest)))
-    if not layout.headers and len(first) > 1 and rest and (whole or len(first) < len(cells)):
-        yield f"line {line} is read as a point: if it is a header, start it with #"
+    if not headers and len(first) > 1 and rest and (whole or len(first) < len(rows[0].cells)):
+        yield f"line {rows[0].line} is read as a point: if it is a header, start it with #"
 
 
 def _shown(cells: Sequence[str]) -> str:
@@ -161,17 +172,23 @@ def _separator(blocks: Sequence[str], decimal: str | None) -> str:
     enough = min(200, 3 + _BLOCK // (1 + max(map(len, lines))))  # Fewer lines, if they are wide.
     sample = sample[len(sample) // 3 :][-enough:]  # The first ones may be titles.
 
-    def worth(cell: str) -> float:
-        if is_number(cell) and " " not in cell:
+    def worth(cell: str, mark: str) -> float:
+        if mark == "," and " " in cell:  # The commas around it may be decimal marks.
+            return 0.0
+        if is_number(cell):
             return 1.0
         return -0.1 if re.search("[;\t][-0-9]|[0-9][;\t]", cell) else 0.25 * bool(is_attempt(cell))
 
-    def merit(mark: str) -> tuple[float, int]:
+    def merit(mark: str) -> tuple[float, bool, int]:
         rows = list(map(Text((), mark).cut, sample))
         cut = sum(len(r) > 1 or text.endswith(mark) for r, text in zip(rows, sample, strict=True))
         filled = [cell for row in rows for cell in row if cell]
-        share = sum(map(worth, filled)) / len(filled) if filled and 2 * cut >= len(rows) else 0.0
-        return share * (cut > 0), sum(mark in line for line in lines[:400])
+        share = sum(worth(cell, mark) for cell in filled) / max(len(filled), 1)
+        return (
+            share * (2 * cut >= len(rows) > 0),
+            mark != decimal,
+            sum(mark in line for line in lines[:400]),
+        )
 
     quoted = any('"' in line for line in sample)
     merits = {mark: merit(mark) for mark in _SEPARATORS if mark != decimal or quoted}
@@ -235,11 +252,16 @@ def _refuse_hidden_rows(text: Text, row: list[str]) -> None:
                 raise Unclear(number, f"this may be a row or a comment. {cause}")
 
 
-def _refuse_lone_decimals(rows: Sequence[Record], one_name: bool) -> None:
-    """Raise if two cells could be one decimal, as 0,05 could, or 1,5 under a single name."""
-    odd = "0[0-9]|[0-9]{2,}[eE]"
-    if all(re.fullmatch("-?[0-9]+(,[0-9]+([eE].*)?)?", ",".join(cells)) for _, cells in rows):
-        for line, cells in rows:
-            if len(cells) == 2 and (one_name or cells[0] == "-0" or re.match(odd, cells[1])):
-                cause = f"{','.join(cells)!r} may be one decimal or two whole numbers"
-                raise Unclear(line, f"{cause}. {NAME_THE_MARK}")
+def _commas_in_doubt(text: Text, rows: list[Record], one_name: bool) -> Iterator[str]:
+    """Name a comma that separates cells, if every one could be a decimal mark instead. Raise if
+    that is the likelier, as in 0,05, or in 1,5 under a single name."""
+    lines = "".join(islice(text.lines(), rows[0].line - 1, rows[-1].line))
+    words = [word for word in re.sub('"[^"]*"', "_", lines).split() if "," in word]
+    if words and all(re.fullmatch("-?[0-9]+,[0-9]+([eE].*)?", word) for word in words):
+        odd = next(filter(re.compile("-0,|.*,(0[0-9]|[0-9]{2,}[eE])").match, words), None)
+        word = words[0] if one_name else odd or words[0]
+        line = rows[0].line + lines.count("\n", 0, lines.find(word))
+        if odd or (one_name and words == lines.split()):
+            cause = f"{word!r} may be one decimal or two whole numbers"
+            raise Unclear(line, f"{cause}. {NAME_THE_MARK}")
+        yield f"{word!r} is read as two cells: if it is one decimal, pass --decimal ,"

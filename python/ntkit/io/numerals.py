@@ -62,7 +62,8 @@ def decimal_mark(runs: Sequence[str], separator: str) -> tuple[str, str | None, 
     only = {mark: f"(?!{_SPELLINGS[_OTHER[mark]]}\0){_SPELLINGS[mark]}" for mark in _OTHER}
     holding = {mark: [run for run in runs if mark in run] for mark in _OTHER}
     proof = first_cell("|".join(only.values()), (run for run in runs if "." in run or "," in run))
-    mark = "," if (re.fullmatch(_SPELLINGS[","], proof) if proof else separator == ";") else "."
+    comma = re.fullmatch(_SPELLINGS[","], proof) if proof else separator == ";" and holding[","]
+    mark = "," if comma else "."
     other = _OTHER[mark]
     grouped = f"(?=[^\0]*[{other}])"
     if first_cell(grouped + only[mark], holding[other]):

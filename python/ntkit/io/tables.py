@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ntkit.errors import NTKValueError, plural
 from ntkit.io import numerals
-from ntkit.io.cells import NAME_THE_MARK, Layout, Record, Unclear, decoded, doubts, layout_of
+from ntkit.io.cells import NAME_THE_MARK, Layout, Record, Unclear, decoded, layout_of
 from ntkit.io.columns import Table, choose, listed
 from ntkit.io.limits import TABLE_BYTES, read_at_most
 from ntkit.io.numerals import is_attempt, is_measure, is_missing, is_number
@@ -30,14 +30,14 @@ def read_table(
         if (plain := _plain(layout, decimal)) is not None:
             ours, theirs, taken = choose(path, headers, range(layout.width), columns, target)
             whole = ours + theirs == list(range(layout.width))
-            values, notes = plain if whole else plain[:, ours + theirs], []
+            values = plain if whole else plain[:, ours + theirs]
         else:
             runs = _runs(layout)
             numeric = [] if columns else _numeric_columns(layout, runs, headers[0])
             ours, theirs, taken = choose(path, headers, numeric, columns, target)
             values = _values(layout, {i: runs[i] for i in ours + theirs}, headers[0], decimal)
-            notes = list(_summaries(layout, runs, values))
-        taken = "; ".join([*doubts(layout), *notes, taken])
+            layout.notes.extend(_summaries(layout, runs, values))
+        taken = "; ".join([*layout.notes, taken])
     except Unclear as fault:
         raise NTKValueError("'{}', line {}: {}".format(path, *fault.args)) from None
     return Table(values[:, : len(ours)], values[:, len(ours) :] if theirs else None, taken)
@@ -126,6 +126,10 @@ def _values(
         mark, proof, doubt = numerals.decimal_mark(list(chain(*bands)), layout.text.separator)
     if doubt:
         raise Unclear(line_of(doubt), f"{doubt!r} may be a decimal or thousands. {NAME_THE_MARK}")
+    unproved = not (decimal or proof or layout.text.separator == ",")
+    if cell := unproved and numerals.first_cell(f"[^\0{mark}]*[{mark}][^\0]*", chain(*bands)):
+        flag = f"--decimal {'.,'.replace(mark, '')}"
+        layout.notes.append(f"{cell!r} is read as a decimal: if it is thousands, pass {flag}")
     values, done = np.empty((sum(band[0].count("\0") - 1 for band in bands), len(runs))), 0
     for band in bands:
         part = numerals.values("\0" + "".join(run[1:] for run in band), mark).reshape(len(band), -1)
