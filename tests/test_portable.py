@@ -68,7 +68,7 @@ def test_a_small_call_does_not_ask_what_is_free(monkeypatch):
 
 
 @pytest.fixture
-def like_windows(monkeypatch):
+def like_windows(tmp_path, monkeypatch):  # pytest needs os.getuid to make the folder.
     """Files have no count of blocks, and one that is open can be neither renamed nor deleted."""
 
     def unless_open(real):
@@ -123,12 +123,14 @@ def wait(done):
     if done > 0.4:
         print(flush=True), sys.stdin.read()
 with ntkit.memory_budget(1.5e5):
-    ntkit.ntk(ntkit.MLP([2, 8, 1]), ntkit.grid(14, 14), out=sys.argv[1], progress=wait)
+    net, x = ntkit.MLP([2, 8, 1], dtype=torch.float64), ntkit.grid(14, 14, dtype=torch.float64)
+    ntkit.ntk(net, x, out=sys.argv[1], progress=wait)
 """
 
 
 def test_a_live_process_holds_the_lock_and_a_killed_one_does_not(tmp_path):
-    net, x, path, heard = ntkit.MLP([2, 8, 1]), ntkit.grid(14, 14), tmp_path / "K.npy", []
+    net, x = ntkit.MLP([2, 8, 1], dtype=torch.float64), ntkit.grid(14, 14, dtype=torch.float64)
+    path, heard = tmp_path / "K.npy", []
     command, pipe = [sys.executable, "-c", _HOLDS, path], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe) as first:
         try:
@@ -138,8 +140,9 @@ def test_a_live_process_holds_the_lock_and_a_killed_one_does_not(tmp_path):
         finally:
             first.kill()
     with ntkit.memory_budget(1.5e5):
-        assert np.array_equal(ntkit.ntk(net, x, out=path, progress=heard.append), ntkit.ntk(net, x))
-    assert heard[0] > 0.1 and os.listdir(tmp_path) == ["K.npy"]
+        found = np.array(ntkit.ntk(net, x, out=path, progress=heard.append))
+    oracle.assert_close(found, oracle.kernel(net, x))
+    assert heard[0] > 0.4 and os.listdir(tmp_path) == ["K.npy"]
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

@@ -184,11 +184,8 @@ def _separator(blocks: Sequence[str], decimal: str | None) -> str:
         cut = sum(len(r) > 1 or text.endswith(mark) for r, text in zip(rows, sample, strict=True))
         filled = [cell for row in rows for cell in row if cell]
         share = sum(worth(cell, mark) for cell in filled) / max(len(filled), 1)
-        return (
-            share * (2 * cut >= len(rows) > 0),
-            mark != decimal,
-            sum(mark in line for line in lines[:400]),
-        )
+        spread = sum(mark in line for line in lines[:400])
+        return share * (2 * cut >= len(rows)), mark != decimal, spread
 
     quoted = any('"' in line for line in sample)
     merits = {mark: merit(mark) for mark in _SEPARATORS if mark != decimal or quoted}
