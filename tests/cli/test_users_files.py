@@ -142,3 +142,9 @@ def test_a_bad_network_is_one_line(command, flags, message):
 def test_the_help_names_every_format(command, name):
     said = command(*name.split(), "--help")[1]
     assert all(suffix in said for suffix in (".csv.gz", ".npy", ".npz", ".safetensors"))
+
+
+def test_big_endian_weights():
+    np.savez("w.npz", weight=np.array([[0.1, 2]], ">f8"))
+    model = load_weights(torch.nn.Linear(2, 1, bias=False), Path("w.npz"))
+    assert model.weight.tolist() == [[0.1, 2]]

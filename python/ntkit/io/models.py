@@ -91,7 +91,10 @@ def load_weights(model: nn.Module, path: Path | None) -> nn.Module:
 def _state(path: Path) -> Mapping[str, Any]:
     try:
         if (suffix := path.suffix.lower()) == ".npz":
-            return {name: torch.from_numpy(array) for name, array in named_arrays(path).items()}
+            return {
+                name: torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+                for name, array in named_arrays(path).items()
+            }
         if suffix == ".safetensors":
             from safetensors.torch import load_file
 
