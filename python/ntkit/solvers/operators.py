@@ -8,10 +8,12 @@ from torch import Tensor
 from ntkit.arrays import FLOATS, Array, as_tensor, like, require_finite
 from ntkit.errors import NTKValueError
 from ntkit.full_precision import ordinary_torch
+from ntkit.kernel import parameter_gram
 from ntkit.kernel.operator import Kernel, state_of
 from ntkit.kernel.singular import why_singular
 from ntkit.kernel.state import State
 from ntkit.memory import allocate, chosen_budget
+from ntkit.progress import Progress
 from ntkit.solvers.eigh import require_solver_memory, solver_device
 from ntkit.solvers.protocol import Operator
 
@@ -83,6 +85,7 @@ class _KernelOperator(Operator):
         self.ranks, self.together = jacobian.ranks, state.gram.rows_per_sample
         start, self.size = (self.together * samples for samples in jacobian.extent)
         self.rows = slice(start, start + self.together * jacobian.samples)
+        self.parameters = parameter_gram.column_count(state.gram)
 
     def times(self, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self._gram.matmul(vectors.to(dtype or self.dtype)).to(vectors.dtype)
@@ -124,6 +127,18 @@ class _KernelOperator(Operator):
         jacobian = self._gram.left
         return 4 * jacobian.samples * jacobian.cost().product * (jacobian.outputs // self.together)
 
+    def parameter_gram(self, report: Progress = None) -> tuple[Tensor, float]:
+        return parameter_gram.parameter_gram(self._gram, report)
+
+    def parameter_gram_cost(self) -> float:
+        return parameter_gram.parameter_gram_cost(self._gram)
+
+    def vjp(self, vectors: Tensor) -> Tensor:
+        return parameter_gram.flat_vjp(self._gram, vectors)
+
+    def jvp(self, tangents: Tensor) -> Tensor:
+        return parameter_gram.flat_jvp(self._gram, tangents)
+
     def for_products(self, count: int) -> Operator:
         jacobian = self._gram.left
         entry = jacobian.cost().entry + count * _READ_COST / 4
@@ -133,6 +148,11 @@ class _KernelOperator(Operator):
 
     def give(self, result: Tensor) -> Any:
         return self._state.give(result)
+
+
+def kernel_operator(state: State) -> Operator:
+    """Wrap a kernel that ntkit has made for itself, and so has no `Kernel`."""
+    return _KernelOperator(state)
 
 
 def _band(size: int) -> int:

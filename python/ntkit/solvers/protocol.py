@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ntkit.memory import ALWAYS_FITS, chosen_budget, working_budget
+from ntkit.progress import Progress
 from ntkit.ranks import ALONE, Ranks
 
 
@@ -24,6 +25,7 @@ class Operator(ABC):
     ranks: Ranks = ALONE
     is_kernel: bool  # It is positive semidefinite by construction.
     together = 1  # `block` takes its indices in runs of so many: the rows of one sample.
+    parameters: int | None = None  # The columns of J, if it is held as J Jᵀ.
 
     @abstractmethod
     def times(self, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -61,6 +63,25 @@ class Operator(ABC):
     @abstractmethod
     def give(self, result: Tensor) -> Any:
         """Return a result as the kind of array that the user gave."""
+
+    # These four need `parameters`.
+
+    def parameter_gram(self, report: Progress = None) -> tuple[Tensor, float]:
+        """Return JᵀJ in new float64 memory, summed over the ranks, and a bound on the 2-norm of
+        its rounding."""
+        raise NotImplementedError
+
+    def parameter_gram_cost(self) -> float:
+        """Return the operations that `parameter_gram` takes, on all ranks together."""
+        raise NotImplementedError
+
+    def vjp(self, vectors: Tensor) -> Tensor:
+        """Return Jᵀ V, (parameters, k), summed over the ranks and in V's dtype."""
+        raise NotImplementedError
+
+    def jvp(self, tangents: Tensor) -> Tensor:
+        """Return this rank's rows of J T, for T of shape (parameters, k) and in its dtype."""
+        raise NotImplementedError
 
     def for_products(self, count: int) -> "Operator":
         """Return this operator or its dense matrix, whichever multiplies `count` vectors sooner."""
