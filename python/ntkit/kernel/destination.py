@@ -20,8 +20,8 @@ def require_room(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
         math.prod(shape) * dtype.itemsize,
         device,
         f"ntk: a {' × '.join(f'{length:,}' for length in shape)} {dtype_name(dtype)} kernel",
-        f"Use ntkit.Kernel, which never forms it, for products, rows and the diagonal. "
-        f"Or pass out='K.npy'{on_host}.",
+        f"Use ntkit.Kernel, which never forms it, for products, rows, ntkit.spectrum and "
+        f"ntkit.solve. Or pass out='K.npy'{on_host}.",
     )
 
 

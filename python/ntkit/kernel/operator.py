@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -86,7 +87,7 @@ class Kernel:
         self._state = State(gram, recipe, holds_tensors(x))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._state.to_plain()
+        return self._state.to_pickle()
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         self._state = State.from_plain(stored if "version" in stored else plain_state(stored))
@@ -251,6 +252,17 @@ class Kernel:
         flipped = given.mT if given.ndim == 2 else given
         product = self @ (flipped if isinstance(v, Tensor) else flipped.numpy())
         return product.T if given.ndim == 2 else product
+
+    def _no_arithmetic(self, other: object) -> Any:
+        if not isinstance(other, Kernel | Tensor | np.ndarray | Number):
+            return NotImplemented
+        raise NTKTypeError(
+            "Kernel: it holds no entries to add or scale, and its only operator is @. Use "
+            "kernel.dense() for the matrix, or ntkit.solve(kernel, y, ridge=r) for K + r I."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = _no_arithmetic
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_arithmetic
 
     def __repr__(self) -> str:
         return (

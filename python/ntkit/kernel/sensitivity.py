@@ -7,18 +7,20 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ntkit.backend.portable import Backend
 from ntkit.errors import NTKError
 from ntkit.extract.batch import Batch
 from ntkit.extract.extractor import Extractor
 from ntkit.jacobian.protocol import Jacobian
+from ntkit.jacobian.sharded import Sharded
+from ntkit.kernel.distance import frobenius_distance, random_signs
 from ntkit.kernel.gram import Gram
 from ntkit.memory import chosen_budget, return_freed_memory
 
 # Rounding along a sum of 256 products comes to about three times what one unit in the last place
 # of each weight does, and one sample of the effect is not its worst.
 _NUDGED_SAFETY = 8
-_WIDENED_SAFETY = 2  # This is the error itself, seen through a few probes.
-_PROBES = 4
+_WIDENED_SAFETY = 2  # This is the error itself, of which a part may be seen through probes.
 
 
 class Recipe:
@@ -48,31 +50,30 @@ class Recipe:
     def jacobian_error(self, gram: Gram) -> float:
         """Estimate ‖ΔJ‖ from above. The model is evaluated again with every weight and input moved
         in its last place, and a float32 one also in float64, if it can be."""
-        generator, dtype = torch.Generator("cpu").manual_seed(0), gram.left.dtype
-        v = _signs((gram.left.output.numel(), _PROBES), generator, gram.device)
-        # A probe's two gradients and their difference are each as long as the parameters.
-        tight = 24 * _PROBES * sum(gram.left.sizes.values()) > chosen_budget() / 8
+        if not isinstance(sharded := gram.left, Sharded):
+            return self._own_error(gram.left, gram.backend)
+        with sharded.ranks.together():
+            own = self._own_error(sharded.local, gram.backend) if sharded.samples else 0.0
+        return math.hypot(*sharded.ranks.gather(own))
+
+    def _own_error(self, jacobian: Jacobian, backend: Backend) -> float:
+        generator, dtype = torch.Generator("cpu").manual_seed(0), jacobian.dtype
 
         def distance(batch: Batch, dtype: torch.dtype, moves: Callable[[bool], bool]) -> float:
-            """Random signs probe the Frobenius norm. `moves` is told if a tensor is trainable."""
+            """`moves` is told if a tensor is trainable, and says whether to nudge it."""
             values = {
                 key: (nudged(own) if moves(trainable) else own, trainable)
                 for key, (own, trainable) in self._values.items()
             }
-            moved = self.extractor.with_values(values, dtype).jacobian(batch, gram.backend)
-            total = torch.zeros((), dtype=torch.float64, device=gram.device)
-            for probes in v.split(1 if tight else _PROBES, 1):
-                second = moved.vjp(probes, gram.backend)
-                for name, own in gram.left.vjp(probes, gram.backend).items():
-                    total += (own - second.pop(name, 0)).square_().sum()
-            return math.sqrt(total / _PROBES)
+            moved = self.extractor.with_values(values, dtype).jacobian(batch, backend)
+            return frobenius_distance(jacobian, moved, backend)
 
         def nudged(values: Tensor) -> Tensor:
             """The result is in the factors' dtype, or the values' own if that is wider."""
-            steps = _signs(values.shape, generator, values.device)
+            steps = random_signs(values.shape, generator, values.device)
             if not values.is_complex():  # A whole number may be an index, which must not fall.
-                steps = torch.where(values % 1 == 0, 1.5 + steps / 2, steps)
-            moved = values * (1 + torch.finfo(dtype).eps * steps)
+                steps = torch.where(values == values.trunc(), (3 + steps) // 2, steps)
+            moved = values * steps.double().mul_(torch.finfo(dtype).eps).add_(1)
             return moved.to(torch.promote_types(values.dtype, dtype))
 
         def within_range(x: Tensor) -> Tensor:
@@ -113,8 +114,3 @@ def _if_the_model_allows() -> Iterator[None]:
     except NTKError as error:
         if isinstance(error, MemoryError):
             raise
-
-
-def _signs(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
-    drawn = torch.randint(2, shape, generator=generator, dtype=torch.float64, device="cpu")
-    return (2 * drawn - 1).to(device)

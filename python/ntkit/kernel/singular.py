@@ -31,9 +31,10 @@ def why_singular(gram: Gram, recipe: Recipe | None) -> str | None:
         """Return the Jacobian that must confirm a zero, as float32 can round a difference away."""
         return recipe.widened(gram) if recipe and jacobian.ranks.size == 1 else jacobian
 
-    if cause := _equal_rows(gram, recipe, finest):
+    diagonal = gram.at(torch.float64).diagonal()
+    if cause := _equal_rows(gram, diagonal, recipe, finest):
         return cause
-    zeros = (gram.at(torch.float64).diagonal() == 0).nonzero()[:_MOST_CANDIDATES, 0] + start
+    zeros = (diagonal == 0).nonzero()[:_MOST_CANDIDATES, 0] + start
     for row in [row for theirs in jacobian.ranks.gather(zeros.tolist()) for row in theirs]:
         own = slice(None) if each == 1 else slice(row % each, row % each + 1)
         # A square that underflows is zero too, so the gradients themselves are read.
@@ -44,23 +45,29 @@ def why_singular(gram: Gram, recipe: Recipe | None) -> str | None:
     return None
 
 
-def _equal_rows(gram: Gram, recipe: Recipe | None, finest: Callable[[], Jacobian]) -> str | None:
+def _equal_rows(
+    gram: Gram, diagonal: Tensor, recipe: Recipe | None, finest: Callable[[], Jacobian]
+) -> str | None:
     """Look for two samples with the same Jacobian, or opposite ones.
 
-    Such samples give the same number, but for its sign, when a random direction is pushed through.
-    Sorting by that, or by the points, only finds candidates. Their gradients decide.
+    Such samples give the same number, but for its sign, when a random direction is pushed through,
+    and have the same `diagonal`. Sorting by those, or by the points, only finds candidates. Their
+    gradients decide.
     """
     jacobian, generator = gram.left, torch.Generator("cpu").manual_seed(0)
     ranks, eps = jacobian.ranks, torch.finfo(jacobian.dtype).eps
     tangents = {
-        name: torch.randn(2, size, dtype=torch.float64, device="cpu", generator=generator).to(
-            gram.device
+        name: torch.randn(1, size, dtype=torch.float32, device="cpu", generator=generator).to(
+            diagonal
         )
         for name, size in jacobian.sizes.items()
     }
-    like = torch.empty(0, 2, dtype=torch.float64, device=gram.device)
-    pushed = jacobian.jvp(tangents, like, gram.backend)
-    keys = torch.cat(ranks.gather(pushed.unflatten(0, jacobian.output.shape).abs().sum(1).cpu()))
+    pushed = jacobian.jvp(tangents, diagonal.new_empty(0, 1), gram.backend)
+    lengths = (
+        diagonal.view(jacobian.samples, gram.rows_per_sample).sum(1, keepdim=True).abs().sqrt()
+    )
+    both = torch.cat([pushed.unflatten(0, jacobian.output.shape).abs().sum(1), lengths], 1)
+    keys = torch.cat(ranks.gather(both.cpu()))
     scale = eps**0.5 * keys.sum(1)
 
     if recipe is not None:

@@ -6,13 +6,16 @@ budget are not in memory, so for those it has the model and its input instead.
 
 import copy
 import dataclasses
+import io
+import pickle
+import traceback
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ntkit.arrays import Inputs, nearly_equal
 from ntkit.backend.choice import choose_backend
-from ntkit.errors import NTKValueError
+from ntkit.errors import NTKTypeError, NTKValueError
 from ntkit.extract.chunking import changed
 from ntkit.jacobian.plain import as_copy_of, as_stored, from_plain, to_plain
 from ntkit.jacobian.protocol import Jacobian
@@ -21,6 +24,21 @@ from ntkit.kernel.request import Request
 from ntkit.kernel.sensitivity import Recipe
 
 VERSION = 3  # Versions 1 and 2 were the objects' own attributes: see `ntkit.migrations`.
+
+
+class _Unpicklable(NTKTypeError, pickle.PicklingError, AttributeError):
+    """It is each of the errors that pickle itself raises."""
+
+
+class _WithoutTensors(pickle.Pickler):
+    def persistent_id(self, obj: object) -> int | None:
+        return 0 if isinstance(obj, Tensor) else None
+
+
+def _pickler_takes_code() -> bool:
+    """Return whether the caller is one of the picklers that can store a lambda."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any({"cloudpickle", "dill"} & set(name.split(".")) for name in modules)
 
 
 class State(NamedTuple):
@@ -84,6 +102,20 @@ class State(NamedTuple):
             "output": jacobian.output,
         }
         return plain | {"source": source}
+
+    def to_pickle(self) -> dict[str, Any]:
+        """Return the plain form, or raise if it has a model that the pickler cannot take."""
+        plain = self.to_plain()
+        if "source" in plain and not _pickler_takes_code():
+            try:
+                _WithoutTensors(io.BytesIO()).dump(plain["source"])
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise _Unpicklable(
+                    "Kernel: its factors exceed the memory budget, so a pickle holds its model "
+                    f"instead, and that cannot be pickled ({error}). Use kernel.save(path), or "
+                    "define the model at the top level of a module."
+                ) from error
+        return plain
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "State":

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ntkit.memory import chosen_budget
+from ntkit.progress import Progress
 
 _CPU_PANEL = 256
 _ACCELERATOR_PANEL = 1024
@@ -28,7 +29,7 @@ class Cholesky:
         # The factor's diagonal blocks. K's own are left as they are.
         self._corners: list[Tensor] = []
 
-    def factorise(self, shift: float) -> bool:
+    def factorise(self, shift: float, report: Progress = None) -> bool:
         """Factorise K − shift I. Return False, with no factor, unless it is positive definite."""
         a, self._corners = self._matrix, []
         for panel in self._panels:
@@ -45,6 +46,9 @@ class Cholesky:
             self._corners.append(factor)
             rest = torch.linalg.solve_triangular(factor, wide[:, len(wide) :], upper=False)
             a[panel.stop :, panel] = rest.T
+            if report is not None:
+                done = min(panel.stop / len(a), 1)
+                report(done**2 * (3 - 2 * done))  # The panels in the middle take longest.
         return True
 
     def solve(self, columns: Tensor) -> Tensor:

@@ -3,32 +3,63 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ntkit.errors import warn
+from ntkit.progress import ProgressOption, reporting
 from ntkit.solvers.eigh import eigvalsh
 from ntkit.solvers.operators import Symmetric, as_operator
+from ntkit.solvers.parameter_side import ParameterSide, side_fits
+from ntkit.solvers.protocol import Operator
+from ntkit.solvers.stages import Stages
+
+_SOLVER = 3  # The eigenvalues of n rows take as long as so many times n³ operations of a product.
 
 
-def eigenvalues(kernel: Symmetric) -> Any:
+def eigenvalues(kernel: Symmetric, *, progress: ProgressOption = None) -> Any:
     """Compute all eigenvalues of a `Kernel` or a symmetric matrix, ascending, in its dtype.
 
     They are computed in float64. Values below the rounding floor, a small multiple of ε λ_max, are
     noise and may be negative; `min_eigenvalue` tells whether the smallest is. If only float32 fits
     in memory, that is used, with a warning if it leaves some values in doubt.
 
+    With N rows and P < N parameters, they come from the P × P matrix JᵀJ where that is quicker or
+    K does not fit, and the other N − P are exact zeros. `progress` is as for `ntk`.
+
     >>> eigenvalues(torch.tensor([[2.0, 1.0], [1.0, 2.0]])).tolist()
     [1.0, 3.0]
     """
     operator = as_operator(kernel, "eigenvalues", any_size=True)
+    with reporting(progress, "eigenvalues") as report:
+        way = _from_parameters if _side_is_better(operator) else _from_rows
+        return operator.give(way(operator, Stages(report)).to(operator.dtype))
+
+
+def _side_is_better(operator: Operator) -> bool:
+    if operator.parameters is None or not side_fits(operator, 2):
+        return False
+    saved = _SOLVER * (operator.size**3 - operator.parameters**3)
+    return not operator.fits(2) or operator.parameter_gram_cost() < saved
+
+
+def _from_parameters(operator: Operator, stages: Stages) -> Tensor:
+    assert operator.parameters is not None
+    adding = operator.parameter_gram_cost()
+    heard = stages.take(adding / (adding + _SOLVER * operator.parameters**3))
+    values = operator.ranks.from_first(eigvalsh(ParameterSide.of(operator, heard).matrix))
+    return torch.cat([values.new_zeros(operator.size - len(values)), values]).sort().values
+
+
+def _from_rows(operator: Operator, stages: Stages) -> Tensor:
     narrow = operator.dtype == torch.float32
     if narrow and operator.size and operator.fits(2):
-        return operator.give(eigvalsh(operator.dense()).float())
+        return eigvalsh(operator.dense())
     values = eigvalsh(operator.to_diagonalise("eigenvalues", 2)).to(operator.device)
     if narrow and operator.size:
         doubtful = 1000 * torch.finfo(torch.float32).eps * float(values.abs().max())
         if (values.abs() < doubtful).any():
             warn(
                 "eigenvalues: only float32 fits in the memory budget, and its rounding spoils the "
-                f"values below about {doubtful:.0e}. Raise the budget, or use top_eigenpairs."
+                f"values below about {doubtful:.0e}. Raise the budget, or use ntkit.spectrum."
             )
-    return operator.give(values)
+    return values

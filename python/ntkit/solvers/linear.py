@@ -1,7 +1,6 @@
 """Solves linear systems whose matrix is a kernel plus a ridge."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +8,14 @@ from torch import Tensor
 
 from ntkit.arrays import Array, as_tensor, like, require_finite
 from ntkit.errors import NTKValueError, require_count, require_number, warn
-from ntkit.solvers.cholesky import Cholesky
-from ntkit.solvers.conjugate_gradients import conjugate_gradients
+from ntkit.progress import Progress, ProgressOption, reporting, share_of
+from ntkit.solvers.methods import Method, methods
 from ntkit.solvers.operators import Symmetric, as_operator
 from ntkit.solvers.protocol import Operator
+from ntkit.solvers.stages import Stages
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}
 _MOST_DOUBT = 1e-3  # The share of a solution that rounding may decide.
-_WORTH_TRYING = 200  # Iterations that a factorisation must cost, for them to be tried first.
 
 
 class Solution(NamedTuple):
@@ -35,17 +34,26 @@ def solve(
     tolerance: float | None = None,
     max_iterations: int = 1000,
     seed: int = 0,
+    progress: ProgressOption = None,
 ) -> Solution:
     """Solve (K + ridge I) α = y, for a vector or a block of columns. Nothing is added to `ridge`.
 
-    It works in float64: by Cholesky if K fits in the memory budget, and otherwise, or where that
-    may be quicker, by conjugate gradients with a Nyström preconditioner.
+    It works in float64. It factorises K, or the parameters' JᵀJ if that is smaller. If neither
+    fits in the memory budget, or where that may be quicker, it uses conjugate gradients with a
+    Nyström preconditioner.
 
     Args:
+        kernel: A `Kernel`, or a positive semidefinite matrix.
         y: (rows,), or (rows, k) for k systems. For a `Kernel` of N samples with O outputs, it may
             also be one system's targets as the model gives them, (N, O).
         tolerance: For the relative residual; by default 1e-3 in float32 and 1e-6 in float64. If it
             is not met, `converged` is False and there is a warning.
+        ridge: What is added to K's diagonal. A singular kernel needs a positive one.
+        max_iterations, seed: Of conjugate gradients.
+        progress: As for `ntk`.
+
+    Returns:
+        `.solution`, shaped like y; its relative `.residual`; and `.converged`.
 
     Raises:
         NTKError: If the system is singular, naming the cause.
@@ -72,9 +80,14 @@ def solve(
         )
 
     goal = tolerance or _TOLERANCES[operator.dtype]
-    result, residual, doubt = _best_way(
-        operator, targets, float(ridge), goal, int(max_iterations), int(seed)
-    )
+    with reporting(progress, "solve") as report:
+        stages, how = Stages(report), (targets.shape[1], int(max_iterations), int(seed))
+        for method in methods(operator, float(ridge), *how, stages, "solve"):
+            heard = stages.take(0.9)
+            result, residual, doubt = _solved(operator, targets, float(ridge), goal, method, heard)
+            if residual <= goal:
+                break
+            del method
     if not (converged := residual <= goal):
         wider = ", or make the kernel in float64" if operator.dtype == torch.float32 else ""
         warn(
@@ -108,43 +121,10 @@ def _as_columns(y: Tensor, operator: Operator) -> Tensor:
     return y.reshape(rows, 1) if by_sample else y.reshape(rows, math.prod(y.shape[1:]))
 
 
-def _best_way(
-    operator: Operator,
-    targets: Tensor,
-    ridge: float,
-    goal: float,
-    iterations: int,
-    seed: int,
-) -> tuple[Tensor, float, float]:
-    """Solve by Cholesky or by conjugate gradients, whichever fits and is quicker."""
-
-    def iterate(most: int) -> tuple[Tensor, float, float]:
-        method = conjugate_gradients(operator, ridge, goal, most, seed)
-        return _solved(operator, targets, ridge, method, direct=False)
-
-    if not operator.fits(1.15):
-        return iterate(iterations)
-    affordable = int(operator.size**3 / 3 / max(operator.product_cost() * targets.shape[1], 1))
-    if ridge > 0 and affordable >= _WORTH_TRYING and operator.size > 8192:
-        tried = iterate(min(iterations, affordable // 2))
-        if tried[1] <= goal:
-            return tried
-
-    matrix = operator.dense()
-    noise = torch.finfo(torch.float64).eps * float(matrix.diagonal().abs().sum())
-    cholesky = Cholesky(matrix)
-    if not cholesky.factorise(-ridge):
-        raise NTKValueError(
-            f"solve: K + {ridge:g} I is not positive definite, to rounding. Pass a larger ridge: "
-            f"in float64 a kernel needs up to about {100 * noise:.0e}."
-        )
-    return _solved(operator, targets, ridge, cholesky.solve, direct=True)
-
-
 def _solved(
-    operator: Operator, y: Tensor, ridge: float, method: Callable[[Tensor], Tensor], direct: bool
+    operator: Operator, y: Tensor, ridge: float, goal: float, method: Method, report: Progress
 ) -> tuple[Tensor, float, float]:
-    """Return the solution, its worst relative residual, and for a `direct` method the share of it
+    """Return the solution, its worst relative residual, and for a direct method the share of it
     that a step of iterative refinement would change."""
     ranks, residual, doubt = operator.ranks, 0.0, 0.0
 
@@ -158,14 +138,15 @@ def _solved(
     result = torch.empty(y.shape, dtype=operator.dtype, device=operator.device)
     # Each column takes some fifteen temporaries.
     width = max(operator.columns_that_fit(0.01) if y.shape[1] > 1 else 1, 1)
-    for given, own in zip(y.split(width, 1), result.split(width, 1), strict=True):
+    groups = list(zip(y.split(width, 1), result.split(width, 1), strict=True))
+    for done, (given, own) in enumerate(groups):
         targets = given.to(operator.device, torch.float64)
         # Each column is solved at a size near one, so that no square overflows or vanishes.
         sizes = torch.cat([targets.abs(), targets.new_zeros(1, targets.shape[1])]).amax(0).cpu()
         units = 2.0 ** torch.stack(ranks.gather(sizes)).amax(0).frexp().exponent.to(targets)
-        found = method(targets := targets / units)
-        if direct:
-            doubt = max(doubt, worst_share(method(defect(found, targets)), found))
+        found = method.solve(targets := targets / units, goal, share_of(report, done, len(groups)))
+        if method.is_direct:
+            doubt = max(doubt, worst_share(method.solve(defect(found, targets), goal, None), found))
         found = own.copy_(found * units).nan_to_num_(0, 0, 0).double() / units
         share = worst_share(defect(found, targets), targets)
         residual = max(residual, math.inf if math.isnan(share) else share)

@@ -14,7 +14,8 @@ from ntkit.progress import Progress
 from ntkit.solvers.floor import Rounding
 from ntkit.solvers.protocol import Operator
 
-_TEMPORARIES = 1 / 8  # The share of the budget that adding up JᵀJ takes beside the matrix.
+_TEMPORARIES = 1 / 8  # The share of the budget that adding up JᵀJ takes for chunks of rows.
+_WHILE_ADDING = 1.4  # Matrices: JᵀJ, and the distinct entries of its weights' own blocks.
 
 
 def side_fits(operator: Operator, matrices: float) -> bool:
@@ -22,7 +23,7 @@ def side_fits(operator: Operator, matrices: float) -> bool:
     budget for so many float64 copies of JᵀJ."""
     if operator.parameters is None or not 0 < operator.parameters < operator.size:
         return False
-    size = matrices * 8 * operator.parameters**2 / (1 - _TEMPORARIES)
+    size = max(matrices, _WHILE_ADDING) * 8 * operator.parameters**2 / (1 - _TEMPORARIES)
     small = size <= min(ALWAYS_FITS, chosen_budget())
     return all(operator.ranks.gather(small or size <= working_budget(operator.device)))
 
