@@ -21,6 +21,7 @@ __all__ = [
     "Inputs",
     "Kernel",
     "NTKError",
+    "Spectrum",
     "backends",
     "condition_number",
     "eigenvalues",
@@ -32,8 +33,10 @@ __all__ = [
     "min_eigenvalue",
     "ntk",
     "predict",
+    "select",
     "solve",
     "spectral_density",
+    "spectrum",
     "top_eigenpairs",
 ]
 
@@ -51,7 +54,9 @@ if TYPE_CHECKING:
     from ntkit.solvers.density import spectral_density
     from ntkit.solvers.floor import Estimate
     from ntkit.solvers.linear import solve
+    from ntkit.solvers.selection import select
     from ntkit.solvers.smallest import condition_number, min_eigenvalue
+    from ntkit.solvers.spectrum import Spectrum, spectrum
     from ntkit.solvers.top import top_eigenpairs
     from ntkit.training.prediction import predict
 else:
@@ -61,6 +66,7 @@ else:
         "Inputs": "arrays",
         "Kernel": "kernel.operator",
         "MLP": "networks.mlp",
+        "Spectrum": "solvers.spectrum",
         "backends": "backend.choice",
         "condition_number": "solvers.smallest",
         "eigenvalues": "solvers.dense",
@@ -72,8 +78,10 @@ else:
         "min_eigenvalue": "solvers.smallest",
         "ntk": "kernel.function",
         "predict": "training.prediction",
+        "select": "solvers.selection",
         "solve": "solvers.linear",
         "spectral_density": "solvers.density",
+        "spectrum": "solvers.spectrum",
         "top_eigenpairs": "solvers.top",
     }
 

@@ -1,5 +1,6 @@
 """Presents a user's matrix or `Kernel` as an `Operator`."""
 
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor
 from ntkit.arrays import FLOATS, Array, as_tensor, like, require_finite
 from ntkit.errors import NTKValueError
 from ntkit.full_precision import ordinary_torch
-from ntkit.kernel import parameter_gram
+from ntkit.kernel import parameter_gram, subset
+from ntkit.kernel.factor_rounding import factor_rounding
 from ntkit.kernel.operator import Kernel, state_of
 from ntkit.kernel.singular import why_singular
 from ntkit.kernel.state import State
 from ntkit.memory import allocate, chosen_budget
-from ntkit.progress import Progress
+from ntkit.progress import Progress, ProgressOption
 from ntkit.solvers.eigh import require_solver_memory, solver_device
 from ntkit.solvers.protocol import Operator
 
@@ -36,8 +38,24 @@ class _MatrixOperator(Operator):
             bands = self._matrix.split(self.size if dtype == self.dtype else _band(self.size))
             return torch.cat([band.to(dtype) @ columns for band in bands]).to(vectors.dtype)
 
-    def dense(self) -> Tensor:
+    def dense(self, progress: ProgressOption = None) -> Tensor:
         return allocate(self._matrix.shape, torch.float64, self.device).copy_(self._matrix)
+
+    def diagonal(self) -> Tensor:
+        return self._matrix.diagonal().to(torch.float64, copy=True)
+
+    def bands(self, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+        rows = rows.to(self.device)
+        for start in range(0, self.size, width):
+            band = slice(start, min(start + width, self.size))
+            yield band, self._matrix[:, band][rows].double()
+
+    def part(self, rows: Tensor) -> tuple[Operator, Tensor]:
+        own = _MatrixOperator(self.block(rows, square=True), self._given, self.is_kernel)
+        return own, torch.arange(len(rows), device="cpu")
+
+    def entry_cost(self) -> float:
+        return _READ_COST
 
     def to_diagonalise(self, caller: str, matrices: int) -> Tensor:
         require_solver_memory(caller, self.size, matrices - 1, self.dtype, self.device)
@@ -90,8 +108,24 @@ class _KernelOperator(Operator):
     def times(self, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self._gram.matmul(vectors.to(dtype or self.dtype)).to(vectors.dtype)
 
-    def dense(self) -> Tensor:
-        return self._gram.at(torch.float64).dense()
+    def dense(self, progress: ProgressOption = None) -> Tensor:
+        return self._gram.at(torch.float64).dense(progress=progress)
+
+    def diagonal(self) -> Tensor:
+        return self._gram.at(torch.float64).diagonal()
+
+    def bands(self, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+        return subset.bands(self._gram, rows, width)
+
+    def part(self, rows: Tensor) -> tuple[Operator, Tensor]:
+        samples, places = subset.samples_of(rows, self.together)
+        gram = subset.restricted(self._gram, samples)
+        return _KernelOperator(self._state._replace(gram=gram, recipe=None)), places
+
+    def entry_cost(self) -> float:
+        jacobian = self._gram.left
+        own = 2.0 * jacobian.cost().entry * (jacobian.outputs // self.together)
+        return max(*self.ranks.gather(own), 1.0)
 
     def to_diagonalise(self, caller: str, matrices: int) -> Tensor:
         """Form the matrix. A GPU that cannot diagonalise it sends it to the host block by block."""
@@ -138,6 +172,13 @@ class _KernelOperator(Operator):
 
     def jvp(self, tangents: Tensor) -> Tensor:
         return parameter_gram.flat_jvp(self._gram, tangents)
+
+    def normal(self, tangents: Tensor) -> Tensor:
+        return subset.normal_product(self._gram, tangents)
+
+    def factor_rounding(self, trace: float) -> float:
+        recipe = self._state.recipe
+        return 0.0 if recipe is None else factor_rounding(self._gram, recipe, trace)
 
     def for_products(self, count: int) -> Operator:
         jacobian = self._gram.left

@@ -1,13 +1,14 @@
 """Defines the symmetric operator that every solver works on, be it a matrix or a `Kernel`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ntkit.memory import ALWAYS_FITS, chosen_budget, working_budget
-from ntkit.progress import Progress
+from ntkit.progress import Progress, ProgressOption
 from ntkit.ranks import ALONE, Ranks
 
 
@@ -32,8 +33,27 @@ class Operator(ABC):
         """Return K V in V's dtype. The sums are taken in `dtype`, by default the operator's."""
 
     @abstractmethod
-    def dense(self) -> Tensor:
+    def dense(self, progress: ProgressOption = None) -> Tensor:
         """Form the matrix, in new float64 memory."""
+
+    @abstractmethod
+    def diagonal(self) -> Tensor:
+        """Return this rank's entries of the diagonal, in float64."""
+
+    @abstractmethod
+    def bands(self, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+        """Return K[rows, band] in new float64 memory, for one band of about `width` of this rank's
+        rows after another. `rows` is on the host. The ranks do not communicate between bands."""
+
+    @abstractmethod
+    def part(self, rows: Tensor) -> tuple["Operator", Tensor]:
+        """Return a principal submatrix that has these rows, held in memory, and their numbers in
+        it. Both lists are on the host."""
+
+    @abstractmethod
+    def entry_cost(self) -> float:
+        """Return the operations that one entry takes. A row's factors are at most as many numbers,
+        and the answer is the same on every rank."""
 
     @abstractmethod
     def to_diagonalise(self, caller: str, matrices: int) -> Tensor:
@@ -64,7 +84,7 @@ class Operator(ABC):
     def give(self, result: Tensor) -> Any:
         """Return a result as the kind of array that the user gave."""
 
-    # These four need `parameters`.
+    # These five need `parameters`.
 
     def parameter_gram(self, report: Progress = None) -> tuple[Tensor, float]:
         """Return JᵀJ in new float64 memory, summed over the ranks, and a bound on the 2-norm of
@@ -82,6 +102,31 @@ class Operator(ABC):
     def jvp(self, tangents: Tensor) -> Tensor:
         """Return this rank's rows of J T, for T of shape (parameters, k) and in its dtype."""
         raise NotImplementedError
+
+    def normal(self, tangents: Tensor) -> Tensor:
+        """Return JᵀJ T, in T's dtype."""
+        raise NotImplementedError
+
+    def factor_rounding(self, trace: float) -> float:
+        """Estimate the Frobenius norm of ΔJ closely and in little memory, given the trace. It is
+        zero where there is no model to measure it on."""
+        return 0.0
+
+    def whole(self, own: Tensor) -> Tensor:
+        """Give every rank all the rows of an array, of which each has its own."""
+        if self.ranks.size == 1:
+            return own
+        padded = own.new_zeros(self.size, *own.shape[1:])
+        padded[self.rows] = own
+        return self.ranks.sum(padded)
+
+    def shared_budget(self) -> float:
+        """Return the bytes that every rank may use."""
+        return min(self.ranks.gather(working_budget(self.device)))
+
+    def shared_product_cost(self) -> float:
+        """Return the operations that a product with one vector takes on all ranks together."""
+        return sum(self.ranks.gather(self.product_cost()))
 
     def for_products(self, count: int) -> "Operator":
         """Return this operator or its dense matrix, whichever multiplies `count` vectors sooner."""

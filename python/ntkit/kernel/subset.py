@@ -1,0 +1,104 @@
+"""Works on some of a symmetric kernel's samples, or on all of them a few at a time."""
+
+import dataclasses
+from collections.abc import Iterator
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ntkit.jacobian.protocol import Held, Jacobian, Stacked
+from ntkit.jacobian.sharded import Sharded
+from ntkit.kernel.gram import Gram
+from ntkit.kernel.parameter_gram import column_count, flat_jvp, flat_vjp
+from ntkit.ranks import ALONE
+
+
+def restricted(gram: Gram, samples: Tensor) -> Gram:
+    """Return the kernel of some samples, whose indices ascend and are on the host. Their factors
+    are in memory, on the ranks that had them."""
+    if not isinstance(whole := gram.left, Sharded):
+        return gram.between(_joined(whole.take(samples)))
+    with whole.ranks.together():
+        local = _joined(whole.local.take(samples - whole.extent[0]))
+    counts = tuple(whole.ranks.gather(local.samples))
+    return gram.between(dataclasses.replace(whole, output=local.output, local=local, counts=counts))
+
+
+def bands(gram: Gram, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+    """Return K[rows, band] in float64, for one band of this rank's rows after another. Each band
+    has about `width` rows. The ranks communicate in this call, and not between bands."""
+    each = gram.rows_per_sample
+    samples, places = samples_of(rows, each)
+    chosen, step = _joined(gram.left.take(samples)), max(width // each, 1)
+    places, wide = places.to(gram.device), gram.at(torch.float64)
+
+    def in_turn() -> Iterator[tuple[slice, Tensor]]:
+        for span, block in gram.left.blocks():
+            for start in range(0, block.samples, step):
+                own, first = block.select(slice(start, start + step)), span.start + start
+                band = slice(each * first, each * (first + own.samples))
+                yield band, wide.between(chosen, own).rows(places)
+
+    return in_turn()
+
+
+def samples_of(rows: Tensor, each: int) -> tuple[Tensor, Tensor]:
+    """Return the samples that have these rows, ascending, and each row's number among theirs."""
+    samples, places = (rows // each).unique(return_inverse=True)
+    return samples, places * each + rows % each
+
+
+def normal_product(gram: Gram, tangents: Tensor) -> Tensor:
+    """Return JᵀJ T in T's dtype, summed over the ranks. A chunk is evaluated once for both."""
+    whole, total = gram.left, tangents.new_zeros(column_count(gram), tangents.shape[1])
+    with whole.ranks.together():
+        for _, block in whole.blocks():
+            # As the only shard, a block has the columns of the parameters that it misses too.
+            about = block.output, block.parameters, block.coverage
+            own = gram.between(Sharded(*about, block, ALONE, (block.samples,), whole.sizes))
+            total += flat_vjp(own, flat_jvp(own, tangents))
+    return whole.ranks.sum(total)
+
+
+def _joined(taken: Stacked) -> Jacobian:
+    """Join neighbouring blocks that have one form. A few samples from each of many chunks would
+    make tiles too small to be quick."""
+    blocks = []
+    for _, group in groupby(taken.held, _form):
+        first, *rest = group
+        blocks.append(_concatenated(first, rest) if rest else first)
+    return Stacked.of(blocks, like=taken)
+
+
+def _concatenated(first: Held, rest: list[Held]) -> Held:
+    tensors = zip(*map(_tensors, (first, *rest)), strict=True)
+    by_first = {id(alike[0]): alike for alike in tensors}
+    return first.mapped(lambda tensor: torch.cat(by_first[id(tensor)]))
+
+
+def _tensors(block: Held) -> list[Tensor]:
+    """List the tensors that have a row for each sample, once for each place that holds them."""
+    found = [block.output]
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    for name in block.sizes:
+        for part in block.parts[name]:
+            part.select(note)
+    return found
+
+
+def _form(block: Held) -> object:
+    """Describe all of a block but its samples: its parts, their shapes and what they share."""
+    numbers: dict[int, int] = {}
+    shapes = [(numbers.setdefault(id(t), len(numbers)), t.shape[1:]) for t in _tensors(block)]
+    parts = [
+        (name, type(part), (outer := summand.factored()) and outer.transposed)
+        for name in block.sizes
+        for part in block.parts[name]
+        for summand in part.summands()
+    ]
+    return parts, shapes
