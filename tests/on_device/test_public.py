@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from torch.utils import _pytree as trees
 
 import ntkit
@@ -59,7 +60,33 @@ def _ntk(s):
 
 def _top(s):
     pairs = [ntkit.top_eigenpairs(s.kernel, 2), ntkit.top_eigenpairs(s.kernel.dense(), 2)]
+    pairs.append(_from_landmarks(s, lambda kernel: ntkit.top_eigenpairs(kernel, 2).values))
     return *pairs, s.within(7e5, lambda: ntkit.top_eigenpairs(s.large, 2).values)
+
+
+def _spectrum(s):
+    """Each route, with all that a `Spectrum` has."""
+    narrow = ntkit.MLP([2, 4, 1], "sin", s=8.0, dtype=torch.float64).to(s.device)
+    few, y = ntkit.Kernel(narrow, points(300, 2).to(s.device)), points(300).to(s.device)
+    spectra = [
+        ntkit.spectrum(s.kernel, targets=s.y, vectors=2),
+        ntkit.spectrum(s.large.dense(), 3, targets=y.cpu().numpy(), vectors=1),
+        ntkit.spectrum(few, 4, targets=y, vectors=2),
+        s.within(7e5, lambda: ntkit.spectrum(s.large, 8, targets=y, vectors=2)),
+    ]
+    assert [one.route for one in spectra] == ["dense", "dense", "parameters", "landmarks"]
+    assert spectra[-1].risk and spectra[-1].plot(Figure().subplots(1, 2)).lines
+    return [
+        [one.values, one.lower, one.upper, one.vectors, one.energy, one.remainder]
+        + [each.value for each in (one.effective_rank(), one.logdet(1.0), one.alignment())]
+        for one in spectra
+    ]
+
+
+def _from_landmarks(s, solver):
+    """The kernel is too small to take them otherwise."""
+    with mock.patch.multiple("ntkit.solvers.head_start", _QUICK=0, affordable=lambda *_: 80):
+        return s.within(7e5, lambda: solver(s.large))
 
 
 def _solve(s):
@@ -156,12 +183,21 @@ CASES = {
     ],
     ntkit.eigenvalues: lambda s: [ntkit.eigenvalues(k) for k in (s.kernel, s.kernel.dense())],
     ntkit.top_eigenpairs: _top,
+    ntkit.spectrum: _spectrum,
+    ntkit.select: lambda s: [
+        ntkit.select(s.kernel, 20),
+        ntkit.select(s.kernel.dense(), 5),
+        s.within(7e5, lambda: ntkit.select(s.large, 9)),
+    ],
     ntkit.solve: _solve,
     ntkit.min_eigenvalue: _smallest,
     ntkit.condition_number: lambda s: ntkit.condition_number(s.kernel).value,
     ntkit.spectral_density: lambda s: [
         ntkit.spectral_density(s.kernel),
         s.within(7e5, lambda: ntkit.spectral_density(s.large, bins=3, probes=2, steps=5)),
+        _from_landmarks(
+            s, lambda kernel: ntkit.spectral_density(kernel, bins=9, probes=2, steps=5)
+        ),
     ],
     ntkit.predict: lambda s: [
         ntkit.predict(s.net, s.x, s.y, s.other),
@@ -229,8 +265,15 @@ CASES = {
         nt.empirical_ntk_fn(s.apply, ())(s.x, None, s.params)
     ),
 }
-# They take no tensor.
-EXEMPT = {ntkit.Estimate, ntkit.NTKError, ntkit.backends, studies.Study, nt.NtkImplementation}
+# They take no tensor, or are only ever results.
+EXEMPT = {
+    ntkit.Spectrum,
+    ntkit.Estimate,
+    ntkit.NTKError,
+    ntkit.backends,
+    studies.Study,
+    nt.NtkImplementation,
+}
 
 
 def public(module):

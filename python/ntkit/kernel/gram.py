@@ -20,7 +20,7 @@ from ntkit.memory import chosen_budget
 from ntkit.progress import Progress, ProgressOption, reporting, share_of
 
 REDUCTIONS = ("matrix", "trace", "diagonal", "full")
-_DIAGONAL_BLOCK = 2**20  # Numbers in a temporary.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**20  # Numbers in a temporary.
 _MOST_PRODUCT_BYTES = 2**30
 
 
@@ -180,8 +180,9 @@ class Gram:
         """Add the diagonal of two blocks' Gram to `out`, (samples, outputs)."""
         terms = self.terms(left, right)
         add_sparse_diagonal(terms.sparse, out)
+        room = _CPU_BLOCK if out.is_cpu else _ACCELERATOR_BLOCK
         for term in terms.fused:
-            step = max(_DIAGONAL_BLOCK // max(*(t.shape[1] * t.shape[2] for t in term.left), 1), 1)
+            step = max(room // max(*(t.shape[1] * t.shape[2] for t in term.left), 1), 1)
             for rows in (slice(start, start + step) for start in range(0, len(out), step)):
                 ((ours, theirs, offset),) = select_block([term], rows, rows)
                 f, g = ((a.to(out.dtype) * b).sum(2) for a, b in zip(ours, theirs, strict=True))

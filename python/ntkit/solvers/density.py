@@ -1,4 +1,4 @@
-"""Estimates a histogram of the eigenvalues, by stochastic Lanczos quadrature."""
+"""Estimates a histogram of the eigenvalues, by landmarks and stochastic Lanczos quadrature."""
 
 import math
 from collections.abc import Callable
@@ -6,15 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ntkit.errors import NTKMemoryError, NTKValueError, require_count
-from ntkit.solvers.eigh import eigvalsh
+from ntkit.progress import ProgressOption, reporting
+from ntkit.solvers.enclosure import Enclosure, Floats
+from ntkit.solvers.head_start import coarse_enclosure
 from ntkit.solvers.operators import Symmetric, as_operator
+from ntkit.solvers.parameter_side import ParameterSide, side_fits
 from ntkit.solvers.protocol import Operator
+from ntkit.solvers.stages import Stages
+from ntkit.solvers.tridiagonal import decompose
 
-Floats = NDArray[np.float64]
+_FOR_LANDMARKS = 0.25  # They may add this share to the cost of the products.
 
 
 class Density(NamedTuple):
@@ -51,13 +55,30 @@ class Measure(NamedTuple):
 
 
 def spectral_density(
-    kernel: Symmetric, *, bins: int = 32, probes: int = 8, steps: int = 64, seed: int = 0
+    kernel: Symmetric,
+    *,
+    bins: int = 32,
+    probes: int = 8,
+    steps: int = 64,
+    seed: int = 0,
+    progress: ProgressOption = None,
 ) -> Density:
     """Estimate the number of eigenvalues in each of `bins` log-spaced bins, with error bars.
 
-    It costs `probes` × `steps` products; where all eigenvalues cost less, the counts are exact.
-    Quadrature sees the top decades well and the bottom poorly, and the error bars say so: more
-    steps reach further down, and more probes lessen the noise.
+    It costs about `probes` × `steps` products; where all eigenvalues cost less, the counts are
+    exact. For a large `Kernel`, the landmark columns of `spectrum` count the top, and bound the
+    rest by the trace that is left. Quadrature fills in below them, and sees the bottom poorly.
+
+    Args:
+        kernel: A `Kernel` or a positive semidefinite matrix.
+        bins: How many.
+        probes: Random starts. More lessen the noise.
+        steps: Products from each start. More reach further down, and pay for more landmarks.
+        seed: For the starts and the landmarks.
+        progress: As for `ntk`.
+
+    Returns:
+        `edges`, (bins + 1,); `counts` and their `errors`, (bins,); and `converged`.
 
     >>> spectral_density(torch.diag(torch.tensor([1.0, 2.0, 100.0])), bins=2).counts.tolist()
     [2.0, 1.0]
@@ -73,25 +94,57 @@ def spectral_density(
             require_count(caller, name, value, least)
     settings = bins, probes, steps, seed
     operator.ranks.require_same(settings, f"{caller}: every rank must pass the same arguments.")
-    size, products = operator.size, probes * steps
-    if operator.fits(2) and 4 * size**3 <= max(products * operator.product_cost(), 1e9):
-        values = eigvalsh(operator.dense()).cpu().numpy()
-        edges = _edges(values[0], values[-1], bins, operator)
-        counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0].astype(np.float64)
-        errors, converged = np.zeros_like(counts), True
-    else:
-        starts = operator.random(int(probes), int(seed), signs=True)
-        measures = lanczos(operator.for_products(products), starts, steps)
-        lowest = min(measure.nodes()[0][0] for measure in measures)
-        # A Ritz value is too small by no more than its residual.
-        highest = max(_highest(measure) for measure in measures)
-        edges = _edges(min(lowest, 0.0), highest, bins, operator)
-        counts, errors, converged = _binned(measures, edges, size, _noise(operator) * highest)
+    with reporting(progress, caller) as report:
+        stages, products = Stages(report), int(probes * steps)
+        if (values := _all_values(operator, products, stages)) is not None:
+            edges = _edges(values.min(), values.max(), bins, operator)
+            counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0].astype(np.float64)
+            errors, converged = np.zeros_like(counts), True
+        else:
+            known = coarse_enclosure(
+                operator, _FOR_LANDMARKS * products, int(seed), stages.take(0.2)
+            )
+            measures = _sampled(operator, int(probes), int(steps), int(seed), stages)
+            lowest = min(measure.nodes()[0][0] for measure in measures)
+            # A Ritz value is too small by no more than its residual.
+            highest = max(_highest(measure) for measure in measures)
+            edges = _edges(min(lowest, 0.0), highest, bins, operator)
+            noise = _noise(operator) * highest
+            counts, errors, converged = _binned(measures, known, edges, operator.size, noise)
     given = (
         operator.give(torch.from_numpy(array).to(operator.device))
         for array in (edges, counts, errors)
     )
     return Density(next(given), next(given), next(given), converged)
+
+
+def _all_values(operator: Operator, products: int, stages: Stages) -> Floats | None:
+    """Return every eigenvalue, if that fits and costs less than so many products."""
+    size, allowed = operator.size, max(products * operator.shared_product_cost(), 1e9)
+    width = operator.parameters or size
+    if side_fits(operator, 2) and operator.parameter_gram_cost() + 4 * width**3 <= allowed:
+        matrix = ParameterSide.of(operator, stages.take(0.6)).matrix
+    elif operator.fits(2) and 4 * size**3 <= allowed:
+        matrix = operator.dense(stages.take(0.25) or False)
+    else:
+        return None
+    with operator.ranks.together():
+        values = decompose(matrix, 0, matrix[:, :0], stages.take(1)).values
+    return np.pad(operator.ranks.from_first(values).cpu().numpy(), (0, size - len(values)))
+
+
+def _sampled(
+    operator: Operator, probes: int, steps: int, seed: int, stages: Stages
+) -> list[Measure]:
+    left = probes * steps
+
+    def heard(more: int) -> None:
+        nonlocal left
+        stages.take(more / left)
+        left -= more
+
+    starts = operator.random(probes, seed, signs=True)
+    return lanczos(operator.for_products(left), starts, steps, heard)
 
 
 def lanczos(
@@ -170,15 +223,20 @@ def _edges(lowest: float, highest: float, bins: int, operator: Operator) -> Floa
 
 
 def _binned(
-    measures: list[Measure], edges: Floats, size: int, noise: float
+    measures: list[Measure], known: Enclosure | None, edges: Floats, size: int, noise: float
 ) -> tuple[Floats, Floats, bool]:
     """Return counts, errors and convergence. An eigenvalue within `noise` of an edge may lie on
-    either side of it."""
+    either side of it. The quadrature's bounds are narrowed to those that are `known`."""
     inner = [
         [(m.share_below(edge - noise)[0], m.share_below(edge + noise)[1]) for edge in edges[1:-1]]
         for m in measures
     ]
     bounds = size * np.array([[(0, 0), *shares, (1, 1)] for shares in inner])  # (probes, edges, 2)
+    fewest, most = np.zeros(len(edges)), np.full(len(edges), float(size))  # Below each edge.
+    if known is not None:
+        most[1:-1], fewest[1:-1] = size - np.array(known.counts_above(edges[1:-1]))
+    most[0], fewest[-1] = 0, size
+    bounds = bounds.clip(fewest[:, None], most[:, None])
     each = np.diff(np.maximum.accumulate(bounds.mean(2), axis=1), axis=1)
     unknown = (bounds[..., 1] - bounds[..., 0]).mean(0) / 2
     counts, quadrature = each.mean(0), unknown[:-1] + unknown[1:]
@@ -188,4 +246,7 @@ def _binned(
         each.var(0, ddof=1), 2 * np.maximum(counts, 1) * (1 - counts / size).clip(0)
     )
     sampling = 2 * np.sqrt(variance) / math.sqrt(len(measures))
-    return counts, quadrature + sampling, bool((quadrature <= np.maximum(sampling, 1)).all())
+    # Where landmarks pin a count down, no error can be larger than they allow.
+    certain = np.maximum(most[1:] - fewest[:-1] - counts, counts - (fewest[1:] - most[:-1]).clip(0))
+    converged = bool((quadrature <= np.maximum(sampling, 1)).all())
+    return counts, np.minimum(quadrature + sampling, certain), converged

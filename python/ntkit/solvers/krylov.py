@@ -36,13 +36,15 @@ def largest_pairs(
     capacity: int,
     ranks: Ranks,
     working: int = 0,
+    trusted: bool = False,
 ) -> RitzPairs:
     """Find the `count` largest eigenpairs of the operator `times`, from the columns of `start`.
 
     A pair has converged when its residual is within `tolerance` of its own value, or `noise` of
     the largest. The basis holds `capacity` vectors, and at least `working` pairs are improved.
+    A `trusted` start is known to leave out no direction with a larger eigenvalue.
     """
-    working = max(working, count)
+    working = max(working, count, start.shape[1] * trusted)
     with ranks.together():
         basis, images = (start.new_empty(capacity, len(start)).T for _ in range(2))
     projected = start.new_zeros(capacity, capacity)
@@ -63,8 +65,10 @@ def largest_pairs(
             min=noise * values.abs().max()
         )
         # A random start can have a small residual with a larger eigenvalue hidden in it.
-        young, steps = steps < _FEWEST_STEPS, steps + 1
-        converged = bool(settled[:count].all())
+        young, steps = steps < _FEWEST_STEPS and not trusted, steps + 1
+        if trusted:  # A larger eigenvalue could still hide in the start's spare pairs.
+            settled[count:] |= values[count:working] + residuals[count:] <= values[count - 1]
+        converged = bool(settled[: working if trusted else count].all())
         if going := (young or not converged) and products < most_products:
             # Once every start has been improved twice, narrower steps reach a higher degree sooner.
             width = working if products < 3 * working else max(working // 2, _NARROWEST)

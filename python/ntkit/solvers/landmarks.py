@@ -1,8 +1,8 @@
 """Chooses the rows whose columns say most about a kernel, by pivoted Cholesky in stages.
 
 Landmarks S leave the remainder E = K − K[:, S] W⁻¹ K[S, :], where W = K[S, S]. A stage draws
-candidates in proportion to E's diagonal, as randomly pivoted Cholesky does (Chen, Epperly, Tropp
-and Webber, arXiv 2207.06503), and pivots greedily among them. Only W's Cholesky factor L is kept.
+candidates where E's diagonal is large, as randomly pivoted Cholesky does, and pivots greedily among
+them. Only W's Cholesky factor L is kept.
 
 With K = J Jᵀ, the columns of Q = J[S]ᵀ L⁻ᵀ are orthonormal, and E = J (I − Q Qᵀ) Jᵀ. So E is
 reached through products with J, and no column of K is computed twice.
@@ -20,7 +20,8 @@ from ntkit.solvers.protocol import Operator
 
 _OVERSAMPLING = 2.5  # Candidates for each landmark that a stage adds.
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 256, 4096
-_PROBES = 3
+_PROBES = 2
+_OUTLIERS = 0.3  # The weight of drawing by the residuals, beside drawing by their roots.
 _NOISE = 16  # A pivot counts if it is so many times the shift.
 _CPU_BAND, _ACCELERATOR_BAND = 2048, 32_768
 _SQUARES = 5  # Matrices of W's size that are held at once, when its eigenvectors are found.
@@ -111,7 +112,7 @@ class Landmarks:
         otherwise estimated, as the mean square of J (I − Q Qᵀ) g over a few random g."""
         operator, count = self.operator, len(self)
         if not count:
-            return self._diagonal
+            return self._checked(self._diagonal)
         by_columns = operator.size * count * (operator.entry_cost() + count)
         if operator.parameters and by_columns > _PROBES * operator.shared_product_cost() / 2:
             shape = operator.parameters, _PROBES
@@ -124,20 +125,30 @@ class Landmarks:
         with operator.ranks.together():
             for band, columns in bands:
                 residuals[band] -= self.solve(columns).square_().sum(0)
-        return residuals.clamp_(min=0)
+        return self._checked(residuals)
+
+    def _checked(self, residuals: Tensor) -> Tensor:
+        """Return the residuals without what rounding has made negative. Raise if a user's matrix
+        has more than that."""
+        if self.operator.is_kernel or residuals.min() >= -(self.shift**0.5) * self._diagonal.max():
+            return residuals.clamp(min=0)
+        raise NTKValueError("select: the matrix has a negative eigenvalue, so it is no kernel.")
 
     @property
     def _band(self) -> int:
         return band_width(self.operator, len(self))
 
     def _candidates(self, count: int) -> Tensor:
-        """Draw new rows without replacement, in proportion to their residuals."""
+        """Draw new rows without replacement. Drawing by the residuals finds the few rows that are
+        far from all landmarks. Their roots cover the rest more evenly."""
         operator = self.operator
         delays = torch.empty(operator.size, dtype=torch.float64, device="cpu")
         delays.exponential_(generator=self._generator)[self.rows] = torch.inf
         # A large row's rounding must not crowd out a small row that still has something to add.
-        useful = self._residuals > self.shift * self._diagonal
-        keys = (self._residuals * useful).cpu() / delays[operator.rows].clamp(min=1e-30)
+        useful = self._residuals * (self._residuals > self.shift * self._diagonal)
+        both = torch.stack([useful.sqrt(), useful])
+        both /= operator.ranks.sum(both.sum(1, keepdim=True)).clamp(min=1e-300)
+        keys = (both[0] + _OUTLIERS * both[1]).cpu() / delays[operator.rows].clamp(min=1e-30)
         best = keys.topk(min(count, len(keys)))
         told = operator.ranks.gather((best.values, best.indices + operator.rows.start))
         keys, rows = (torch.cat(each) for each in zip(*told, strict=True))
@@ -153,8 +164,6 @@ class Landmarks:
         sizes = block.diagonal().clone()
         crossed = self.solve(crossed) if known else crossed
         block.addmm_(crossed.T, crossed, alpha=-1).diagonal().add_(sizes, alpha=self.shift)
-        if not self.operator.is_kernel and (block.diagonal() < -(self.shift**0.5) * sizes).any():
-            raise NTKValueError(NO_KERNEL)
         chosen, corner = _pivots(block.cpu(), (_NOISE * self.shift * sizes).cpu(), wanted)
         if ranks.size > 1:  # Rounding may differ between devices.
             chosen, corner = ranks.gather(None if ranks.rank else (chosen, corner))[0] or ()
@@ -185,9 +194,6 @@ class Landmarks:
                 entries[own[wanted].to(part.device)] = columns.T[wanted.to(part.device)]
         entries = part.ranks.sum(entries)
         return entries[:known], entries[known:]
-
-
-NO_KERNEL = "select: the matrix is not positive semidefinite, so it is no kernel."
 
 
 def _pivots(block: Tensor, noise: Tensor, wanted: int) -> tuple[Tensor, Tensor]:

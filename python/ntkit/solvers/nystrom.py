@@ -45,21 +45,19 @@ class Nystrom:
         del inverse
         band = band_width(operator, count)
         eps = EPS * (math.sqrt(band) + math.sqrt(operator.size / band) + math.sqrt(count) + 8)
-        head = _head(landmarks, eps * float(weights.sum()), allowed)
+        head = _head(landmarks, 2 * eps * weights, allowed)
         gram, pulled = _pass(operator, landmarks, head, question.targets, stages.take(0.85))
-        sizes = float(gram.diagonal()[:head].sum()), float(gram.diagonal()[head:].sum())
+        # Entry (i, j) of the sum is off by at most eps √(G_ii G_jj), with a sign of its own.
+        in_sums = 2 * eps * (float(weights[head:] @ gram.diagonal()[head:]) + trace)
         _finish(landmarks, head, gram, pulled)
         spanned = float(gram.trace())
         with operator.ranks.together():
             found = decompose(gram, count, pulled, stages.take(1))
         values, mixes, squares = map(operator.ranks.from_first, found)
 
-        in_sums = (
-            eps * (math.sqrt(sizes[0]) + math.sqrt(sizes[1] * float(weights[head:].sum()))) ** 2
-        )
         # An entry of C is off by a few ε √(K_ii K_jj), and L⁻ᵀ magnifies that.
         in_columns = (math.sqrt(count) + 8) * EPS * math.sqrt(trace * (weights @ landmarks.sizes))
-        rounding = Rounding(in_sums + eps * trace, in_columns)
+        rounding = Rounding(in_sums, in_columns)
         missing = max(trace - rounding.bounds(spanned)[0], 0.0)
         return Nystrom(landmarks, values.cpu().numpy().clip(0), mixes, squares, rounding, missing)
 
@@ -115,15 +113,18 @@ def guessed_value(landmarks: Landmarks, k: int) -> float:
     return max(float(values[k - 1]), 0.0) * operator.size / len(drawn)
 
 
-def _head(landmarks: Landmarks, magnification: float, allowed: float) -> int:
+def _head(landmarks: Landmarks, weights: Tensor, allowed: float) -> int:
     """Count the leading landmarks whose columns of Z have to be formed.
 
     Solving with L in each band would take as long as the sum itself. Solving after the sum
     magnifies its rounding, which is harmless once the large, leading directions are taken out.
+    `weights` turn the sum's diagonal into that rounding.
     """
-    # Column j adds about this much to the sum's trace, if the landmarks are typical rows.
-    each = landmarks.factor.square().sum(0).square() * landmarks.operator.size / len(landmarks)
-    own = int((magnification * each.flip(0).cumsum(0) > allowed).sum())
+    # Z's column j is about as long as L's, if the landmarks are typical rows. It adds to the sum's
+    # diagonal in each later row.
+    squares = landmarks.factor.square()
+    each = squares.sum(0) * (weights @ squares) * landmarks.operator.size / len(landmarks)
+    own = int((each.flip(0).cumsum(0) > allowed).sum())
     return max(landmarks.operator.ranks.gather(own))
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ntkit.errors import NTKMemoryError, NTKValueError, require_count
+from ntkit.errors import NTKMemoryError, require_count
 from ntkit.progress import ProgressOption, reporting
-from ntkit.solvers.landmarks import NO_KERNEL, Landmarks, most_landmarks
+from ntkit.solvers.landmarks import Landmarks, most_landmarks
 from ntkit.solvers.operators import Symmetric, as_operator
 
 _POOL = 4096  # With no more rows than this, all are candidates, and nothing is left to chance.
@@ -19,7 +19,7 @@ def select(kernel: Symmetric, count: int, *, seed: int = 0, progress: ProgressOp
 
     This is pivoted Cholesky: each row is the one whose gradient the rows before it explain least.
     Beyond 4096 rows, or what the memory budget allows, it is the best of a few thousand candidates,
-    which are drawn in proportion to what is left of each row. The matrix is never formed.
+    which are drawn where most is left to explain. The matrix is never formed.
 
     Args:
         kernel: A `Kernel`, or a positive semidefinite matrix. With O outputs, row i of a `Kernel`
@@ -43,10 +43,7 @@ def select(kernel: Symmetric, count: int, *, seed: int = 0, progress: ProgressOp
     operator.ranks.require_same((count, seed), "select: every rank must pass the same arguments.")
     wanted, room = min(int(count), operator.parameters or operator.size), most_landmarks(operator)
     with reporting(progress, "select") as report:
-        diagonal = operator.diagonal()
-        if not operator.is_kernel and (diagonal < 0).any():
-            raise NTKValueError(NO_KERNEL)
-        landmarks = Landmarks(operator, diagonal, min(wanted, room), int(seed))
+        landmarks = Landmarks(operator, operator.diagonal(), min(wanted, room), int(seed))
         stage = wanted if operator.size <= min(_POOL, room) else _FIRST
         while len(landmarks) < landmarks.most and not landmarks.exhausted:
             landmarks.grow(max(stage, int(_GROWTH * len(landmarks))), _POOL)

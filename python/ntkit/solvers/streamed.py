@@ -19,8 +19,12 @@ from ntkit.solvers.stages import Stages
 
 RISK = 1e-6  # The probability that a call's upper bounds do not hold.
 
-_SPREAD = 6  # The bounds are about so many times the missing trace over the landmarks' number wide.
-_LEAST_GROWTH, _MOST_GROWTH = 1.06, 2.0
+# The bounds come out about 2 times as wide as the missing trace over the number of landmarks. The
+# rest of this factor saves steps of Lanczos, and second passes.
+_SPREAD = 4.5
+_LEAST_GROWTH, _MOST_GROWTH = 1.05, 2.0
+_LAST_GROWTH = 1.12  # A larger stage leaves holes between its candidates, so it stops short.
+_POOL = 0.6  # The fewest candidates of a stage, as a share of the landmarks so far.
 _ROUNDING_SHARE = 0.02  # Of the width, for the rounding of the pass.
 _SOLVER = 8  # The eigenvectors of n rows take as long as so many times n³ operations of a product.
 _RETRIES = 4
@@ -54,13 +58,15 @@ def grow_until(landmarks: Landmarks, width: float, stages: Stages) -> bool:
             break
         if count >= landmarks.most:
             return False
-        growth = 1.5 if excess > 4 else excess**0.25
-        if before is not None and before[1] > excess:  # Take the decay to be a power law.
-            rate = math.log(before[1] / excess) / math.log(count / before[0])
-            growth = math.exp(min(math.log(1.1 * excess) / (1.2 * rate), 1))
-        before = count, excess
-        stages.take(0.02)
-        landmarks.grow(math.ceil(count * min(max(growth, _LEAST_GROWTH), _MOST_GROWTH)))
+        rate = 4.0  # The excess is taken to fall as this power of the number of landmarks.
+        if before is not None:
+            rate = max(math.log(before[1] / excess) / math.log(count / before[0]), 0.5)
+        growth, before = min(1.1 * excess, 1e30) ** (1 / rate), (count, excess)
+        growth = min(growth, (landmarks.most + 1) / count)
+        if growth > _LAST_GROWTH:
+            growth = min(growth**0.65, _MOST_GROWTH)
+        stages.take(0.01)
+        landmarks.grow(math.ceil(count * max(growth, _LEAST_GROWTH)), int(_POOL * count))
     return True
 
 

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ntkit.errors import NTKMemoryError, require_count, require_number, warn
-from ntkit.solvers.eigh import eigh
+from ntkit.progress import Progress, ProgressOption, reporting
+from ntkit.solvers.head_start import starting_vectors
 from ntkit.solvers.krylov import RitzPairs, largest_pairs
 from ntkit.solvers.operators import Symmetric, as_operator
 from ntkit.solvers.protocol import Operator
+from ntkit.solvers.stages import Stages
+from ntkit.solvers.tridiagonal import decompose
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-8}
 _NOISE = 32  # A product's rounding error, in units of ε λ_max.
@@ -33,16 +36,26 @@ def top_eigenpairs(
     tolerance: float | None = None,
     max_products: int | None = None,
     seed: int = 0,
+    progress: ProgressOption = None,
 ) -> Eigenpairs:
     """Find the k largest eigenvalues of a `Kernel` or a symmetric matrix, with eigenvectors.
 
-    The matrix is formed only if that is quicker and it fits in the memory budget.
+    The matrix is formed only if that is quicker and it fits in the memory budget. A large
+    `Kernel` starts from the landmark columns of `spectrum`, which saves most of the products.
 
     Args:
+        kernel: A `Kernel` or a symmetric matrix.
+        k: How many pairs.
         tolerance: For each residual, relative to its eigenvalue: by default 1e-3 in float32
             and 1e-8 in float64. A residual at float64's rounding level of the largest passes too.
             Products are summed in float64 where float32 could not meet it.
         max_products: After so many, it warns and gives what it has. By default, 100 (k + 10).
+            They are counted from the start that the landmarks give.
+        seed: For the start.
+        progress: As for `ntk`.
+
+    Returns:
+        `values`, descending; `vectors`, (rows, k); their `residuals`; and `converged`.
 
     >>> top_eigenpairs(torch.diag(torch.tensor([1.0, 3.0, 2.0])), 2).values.tolist()
     [3.0, 2.0]
@@ -59,7 +72,8 @@ def top_eigenpairs(
     operator.ranks.require_same(
         settings, "top_eigenpairs: every rank must pass the same arguments."
     )
-    pairs = top_pairs(operator, int(k), tolerance, max_products, int(seed))
+    with reporting(progress, "top_eigenpairs") as report:
+        pairs = top_pairs(operator, int(k), tolerance, max_products, int(seed), report=report)
     if not pairs.converged:
         worst = float((pairs.residuals / pairs.values.abs()).max())
         warn(
@@ -81,10 +95,12 @@ def top_pairs(
     most_products: int | None = None,
     seed: int = 0,
     callback: Callable[[int], object] | None = None,
+    report: Progress = None,
 ) -> RitzPairs:
     """Find the k largest eigenpairs in float64. `callback` gets each product's vector count."""
+    stages = Stages(report)
     if operator.size <= max(256, 10 * k) and operator.fits(5):
-        pairs = _from_all(operator.dense(), k)
+        pairs = _from_all(operator.dense(stages.take(0.25) or False), k, stages.take(1))
     else:
         block = min(k + _SPARE, operator.size)
         # The basis and its image, beside as much again for temporaries.
@@ -97,7 +113,10 @@ def top_pairs(
                 f"pairs need {2 * block:,}. Raise it, or ask for fewer."
             )
         goal = tolerance or _TOLERANCES[operator.dtype]
-        left, start = most_products or 100 * (k + 10), operator.random(block, seed)
+        left, near = most_products or 100 * (k + 10), None
+        if (quickest := operator.for_products(7 * k + 20)) is operator:
+            widest = min(2 * block, capacity // 2)
+            near = starting_vectors(operator, k, max(widest, k), goal, seed, stages.take(0.5))
 
         def iterate(quick: Operator, dtype: torch.dtype, start: Tensor) -> RitzPairs:
             def times(vectors: Tensor) -> Tensor:
@@ -105,18 +124,22 @@ def top_pairs(
                 left -= vectors.shape[1]
                 if callback is not None:
                     callback(vectors.shape[1])
+                stages.take(min(vectors.shape[1] / (4 * block), 0.5))
                 return quick.times(vectors, dtype)
 
             noise = _NOISE * torch.finfo(dtype).eps
-            return largest_pairs(times, start, k, goal, noise, left, capacity, operator.ranks)
+            limits = goal, noise, left, capacity
+            return largest_pairs(times, start, k, *limits, operator.ranks, trusted=start is near)
 
-        pairs = iterate(operator.for_products(7 * k + 20), operator.dtype, start)
+        start = operator.random(block, seed) if near is None else near
+        pairs = iterate(quickest, operator.dtype, start)
         sizes, noise = pairs.values.abs(), _NOISE * torch.finfo(operator.dtype).eps
         narrow = operator.dtype == torch.float32
         if narrow and pairs.converged and noise * sizes.max() > goal * sizes.min():
             # Pairs that only noise has settled start afresh, so that no repeated one is missed.
-            known = goal * sizes >= noise * sizes.max()
-            start[:, :k] = torch.where(known, pairs.vectors, start[:, :k])
+            if near is None:
+                known = goal * sizes >= noise * sizes.max()
+                start[:, :k] = torch.where(known, pairs.vectors, start[:, :k])
             pairs = iterate(operator, torch.float64, start)
     # An eigenvector's sign is arbitrary, so it is fixed by a vector that has no symmetry.
     signs = operator.ranks.inner(operator.random(1, seed=1), pairs.vectors)
@@ -148,6 +171,7 @@ def _without_noise(operator: Operator, pairs: RitzPairs) -> RitzPairs:
     return pairs._replace(converged=False)
 
 
-def _from_all(matrix: Tensor, k: int) -> RitzPairs:
-    values, vectors = (t[..., -k:].flip(-1) for t in eigh(matrix))
+def _from_all(matrix: Tensor, k: int, report: Progress) -> RitzPairs:
+    every, vectors, _ = decompose(matrix.clone(), k, matrix[:, :0], report)
+    values = every[:k]
     return RitzPairs(values, vectors, (matrix @ vectors - vectors * values).norm(dim=0), True)
