@@ -55,7 +55,7 @@ compare(net, x, 150, "dense", "trace")  # The second rank has no rows.
 compare(ntkit.MLP([3, 6, 6, 1], "sin", s=8.0, dtype=torch.float64), x, 100, "parameters")
 torch.manual_seed(0)
 experts = wild_zoo.MODELS["experts"][0]()
-compare(experts, x[x[:, 0].argsort()], 20, "dense", "trace")  # One rank never meets one expert.
+compare(experts, x[x[:, 0].argsort()], 20, "parameters", "trace")  # A rank misses an expert.
 
 shard = ntkit.Kernel(net, x[RANK::2], group=WORLD)
 for call, message in (

@@ -25,12 +25,13 @@ def restricted(gram: Gram, samples: Tensor) -> Gram:
     return gram.between(dataclasses.replace(whole, output=local.output, local=local, counts=counts))
 
 
-def bands(gram: Gram, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+def bands(gram: Gram, source: Jacobian, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
     """Return K[rows, band] in float64, for one band of this rank's rows after another. Each band
-    has about `width` rows. The ranks communicate in this call, and not between bands."""
+    has about `width` rows. `rows` count in `source`, which has all or some of the kernel's samples.
+    The ranks communicate in this call, and not between bands."""
     each = gram.rows_per_sample
     samples, places = samples_of(rows, each)
-    chosen, step = _joined(gram.left.take(samples)), max(width // each, 1)
+    chosen, step = _joined(source.take(samples)), max(width // each, 1)
     places, wide = places.to(gram.device), gram.at(torch.float64)
 
     def in_turn() -> Iterator[tuple[slice, Tensor]]:

@@ -19,6 +19,7 @@ _QUICK = 2e9  # Operations of products that are too few to be worth saving.
 # A start goes on to a gap in the spectrum that is wider than E's norm. That is taken as so many
 # times E's trace over the number of landmarks, and at most as this share of the k-th value.
 _NORM, _WIDEST_GAP = 100, 0.2
+_WIDTH = 2  # At a predicted width of so many times the tolerance, the residuals just meet it.
 _ROUNDING = 1e-4  # Of the smallest value that matters.
 
 
@@ -33,7 +34,7 @@ def starting_vectors(
     landmarks.grow(max(landmarks.most // 4, 2 * fewest_landmarks(k)))
     if len(landmarks) <= k or not (level := guessed_value(landmarks, k)):
         return None
-    grow_until(landmarks, tolerance * level, stages)  # The residuals are then below that too.
+    grow_until(landmarks, _WIDTH * tolerance * level, stages)
     nystrom = Nystrom.of(
         question, landmarks, _ROUNDING * tolerance * level, Stages(stages.take(0.7))
     )

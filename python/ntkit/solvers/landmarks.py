@@ -8,6 +8,8 @@ With K = J Jᵀ, the columns of Q = J[S]ᵀ L⁻ᵀ are orthonormal, and E = J (
 reached through products with J, and no column of K is computed twice.
 """
 
+import math
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -22,6 +24,7 @@ _OVERSAMPLING = 2.5  # Candidates for each landmark that a stage adds.
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 256, 4096
 _PROBES = 2
 _OUTLIERS = 0.3  # The weight of drawing by the residuals, beside drawing by their roots.
+_USUAL_DECAY, _FASTEST_DECAY = 3.0, 9.0
 _NOISE = 16  # A pivot counts if it is so many times the shift.
 _CPU_BAND, _ACCELERATOR_BAND = 2048, 32_768
 _SQUARES = 5  # Matrices of W's size that are held at once, when its eigenvectors are found.
@@ -52,6 +55,8 @@ class Landmarks:
         self.rows = torch.zeros(0, dtype=torch.int64, device="cpu")  # In the order of choice.
         self.factor = diagonal.new_zeros(0, 0)
         self.sizes = diagonal.new_zeros(0)  # W's diagonal.
+        self._missed: dict[int, float] = {}  # The estimates of E's trace, by the landmarks' number.
+        self._part = operator, self.rows  # A submatrix that holds them, and their rows in it.
         self.exhausted = False  # What is left of every row is lost in rounding.
         # W's diagonal is raised by this share, so that rounding cannot make L Lᵀ less than W.
         self.shift = 4 * EPS * max(most, 256)
@@ -80,31 +85,44 @@ class Landmarks:
     def coordinates(self, tangents: Tensor) -> Tensor:
         """Return Qᵀ T."""
         part, places = self._part
-        return self.solve(part.whole(part.jvp(tangents))[places])
+        return self.solve(part.whole(part.jvp(tangents))[places.to(part.device)])
 
     def lift(self, coordinates: Tensor) -> Tensor:
         """Return Q C."""
         part, places = self._part
         weights = coordinates.new_zeros(part.size, coordinates.shape[1])
-        weights[places] = self.solve(coordinates, transposed=True)
+        weights[places.to(part.device)] = self.solve(coordinates, transposed=True)
         return part.vjp(weights[part.rows])
 
     def outside(self, tangents: Tensor) -> Tensor:
         """Return (I − Q Qᵀ) T."""
         return tangents - self.lift(self.coordinates(tangents))
 
+    def columns(self) -> Iterator[tuple[slice, Tensor]]:
+        """Return K[S, band], for one band of this rank's rows after another."""
+        operator, width = self.operator, band_width(self.operator, len(self))
+        if not operator.parameters:
+            return operator.bands(self.rows, width)
+        return operator.bands_of(*self._part, width)
+
     def missing(self) -> float:
         """Estimate E's trace."""
-        return float(self.operator.ranks.sum(self._residuals.sum()))
+        if len(self) not in self._missed:
+            self._missed[len(self)] = float(self.operator.ranks.sum(self._residuals.sum()))
+        return self._missed[len(self)]
+
+    def decay(self) -> float:
+        """Estimate the power of the landmarks' number with which E's trace is falling."""
+        now, count = self.missing(), len(self)
+        before = max((known for known in self._missed if known <= count / 1.1), default=0)
+        if not (before and now and self._missed[before]):
+            return _USUAL_DECAY
+        power = math.log(self._missed[before] / now) / math.log(count / before)
+        return min(max(power, 0.5), _FASTEST_DECAY)
 
     def draw_seed(self) -> int:
         """Return a seed for numbers that are independent of the landmarks."""
         return int(torch.randint(2**31, (), generator=self._generator, device="cpu"))
-
-    @cached_property
-    def _part(self) -> tuple[Operator, Tensor]:
-        part, places = self.operator.part(self.rows)
-        return part, places.to(part.device)
 
     @cached_property
     def _residuals(self) -> Tensor:
@@ -121,7 +139,7 @@ class Landmarks:
             )
             outside = self.outside(probes.to(operator.device).double())
             return operator.jvp(outside.to(operator.factor_dtype)).double().square_().mean(1)
-        residuals, bands = self._diagonal.clone(), operator.bands(self.rows, self._band)
+        residuals, bands = self._diagonal.clone(), self.columns()
         with operator.ranks.together():
             for band, columns in bands:
                 residuals[band] -= self.solve(columns).square_().sum(0)
@@ -133,10 +151,6 @@ class Landmarks:
         if self.operator.is_kernel or residuals.min() >= -(self.shift**0.5) * self._diagonal.max():
             return residuals.clamp(min=0)
         raise NTKValueError("select: the matrix has a negative eigenvalue, so it is no kernel.")
-
-    @property
-    def _band(self) -> int:
-        return band_width(self.operator, len(self))
 
     def _candidates(self, count: int) -> Tensor:
         """Draw new rows without replacement. Drawing by the residuals finds the few rows that are
@@ -160,7 +174,8 @@ class Landmarks:
         if not len(candidates):
             self.exhausted = True
             return
-        crossed, block = self._entries(candidates)
+        part, places = self.operator.part(torch.cat([self.rows, candidates]))
+        crossed, block = self._entries(part, places, known)
         sizes = block.diagonal().clone()
         crossed = self.solve(crossed) if known else crossed
         block.addmm_(crossed.T, crossed, alpha=-1).diagonal().add_(sizes, alpha=self.shift)
@@ -171,18 +186,19 @@ class Landmarks:
         if not len(chosen):
             self.exhausted = True
             return
+        self._part = part.part(torch.cat([places[:known], places[known:][chosen]]))
+        del part
         self.rows, chosen = torch.cat([self.rows, candidates[chosen]]), chosen.to(sizes.device)
         factor = sizes.new_zeros(len(self), len(self))
         factor[:known, :known], factor[known:, :known] = self.factor, crossed[:, chosen].T
         factor[known:, known:] = corner.to(sizes.device)
         self.factor, self.sizes = factor, torch.cat([self.sizes, sizes[chosen]])
-        for stale in ("_part", "_residuals"):
-            vars(self).pop(stale, None)
+        del self._residuals
 
-    def _entries(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
-        """Return K[landmarks, candidates] and K[candidates, candidates], on every rank."""
-        known, count = len(self), len(candidates)
-        part, places = self.operator.part(torch.cat([self.rows, candidates]))
+    def _entries(self, part: Operator, places: Tensor, known: int) -> tuple[Tensor, Tensor]:
+        """Return K[landmarks, candidates] and K[candidates, candidates], on every rank. `places`
+        has their rows in `part`, the `known` landmarks first."""
+        count = len(places) - known
         order = torch.full((part.size,), -1, device="cpu")
         order[places] = torch.arange(len(places), device="cpu")
         entries = self._diagonal.new_zeros(known + count, count)

@@ -86,7 +86,7 @@ class Nystrom:
                 vectors[:, some] = operator.jvp(tangents.to(operator.factor_dtype))
             return vectors
         weights = landmarks.solve(mixes, transposed=True)
-        bands = operator.bands(landmarks.rows, band_width(operator, len(landmarks)))
+        bands = landmarks.columns()
         with operator.ranks.together():
             for band, columns in bands:
                 vectors[band] = columns.T @ weights
@@ -135,7 +135,7 @@ def _pass(
     count, factor = len(landmarks), landmarks.factor
     gram, pulled = factor.new_zeros(count, count), factor.new_zeros(count, targets.shape[1])
     corner, below = factor[:head, :head].contiguous(), factor[head:, :head]
-    bands = operator.bands(landmarks.rows, band_width(operator, count))
+    bands = landmarks.columns()
     with operator.ranks.together():
         for band, columns in bands:
             if head:

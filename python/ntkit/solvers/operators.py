@@ -115,7 +115,11 @@ class _KernelOperator(Operator):
         return self._gram.at(torch.float64).diagonal()
 
     def bands(self, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
-        return subset.bands(self._gram, rows, width)
+        return self.bands_of(self, rows, width)
+
+    def bands_of(self, part: Operator, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+        assert isinstance(part, _KernelOperator)
+        return subset.bands(self._gram, part._gram.left, rows, width)
 
     def part(self, rows: Tensor) -> tuple[Operator, Tensor]:
         samples, places = subset.samples_of(rows, self.together)

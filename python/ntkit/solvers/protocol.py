@@ -84,7 +84,7 @@ class Operator(ABC):
     def give(self, result: Tensor) -> Any:
         """Return a result as the kind of array that the user gave."""
 
-    # These five need `parameters`.
+    # These six need `parameters`.
 
     def parameter_gram(self, report: Progress = None) -> tuple[Tensor, float]:
         """Return JᵀJ in new float64 memory, summed over the ranks, and a bound on the 2-norm of
@@ -105,6 +105,12 @@ class Operator(ABC):
 
     def normal(self, tangents: Tensor) -> Tensor:
         """Return JᵀJ T, in T's dtype."""
+        raise NotImplementedError
+
+    def bands_of(
+        self, part: "Operator", rows: Tensor, width: int
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Return the `bands` of some rows of a `part`, which saves evaluating them again."""
         raise NotImplementedError
 
     def factor_rounding(self, trace: float) -> float:

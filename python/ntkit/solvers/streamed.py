@@ -19,9 +19,9 @@ from ntkit.solvers.stages import Stages
 
 RISK = 1e-6  # The probability that a call's upper bounds do not hold.
 
-# The bounds come out about 2 times as wide as the missing trace over the number of landmarks. The
-# rest of this factor saves steps of Lanczos, and second passes.
-_SPREAD = 4.5
+# The bounds come out a little narrower than the trace that one more landmark would take up. This
+# margin on that saves steps of Lanczos, and second passes.
+_MARGIN = 1.4
 _LEAST_GROWTH, _MOST_GROWTH = 1.05, 2.0
 _LAST_GROWTH = 1.12  # A larger stage leaves holes between its candidates, so it stops short.
 _POOL = 0.6  # The fewest candidates of a stage, as a share of the landmarks so far.
@@ -48,21 +48,19 @@ def fewest_landmarks(k: int) -> int:
     return k + k // 4 + 32
 
 
+def predicted_width(landmarks: Landmarks) -> float:
+    """Predict how wide these landmarks' bounds will be."""
+    return _MARGIN * (landmarks.decay() + 1) * landmarks.missing() / len(landmarks)
+
+
 def grow_until(landmarks: Landmarks, width: float, stages: Stages) -> bool:
     """Add landmarks until the bounds are predicted to be `width` wide, and return whether that
     was reached or no landmark is left to add."""
-    before = None
-    while not landmarks.exhausted:
-        count = len(landmarks)
-        if (excess := _SPREAD * landmarks.missing() / count / max(width, 1e-300)) <= 1:
-            break
-        if count >= landmarks.most:
+    while not landmarks.exhausted and (predicted := predicted_width(landmarks)) > width:
+        if (count := len(landmarks)) >= landmarks.most:
             return False
-        rate = 4.0  # The excess is taken to fall as this power of the number of landmarks.
-        if before is not None:
-            rate = max(math.log(before[1] / excess) / math.log(count / before[0]), 0.5)
-        growth, before = min(1.1 * excess, 1e30) ** (1 / rate), (count, excess)
-        growth = min(growth, (landmarks.most + 1) / count)
+        excess = min(1.1 * predicted / max(width, 1e-300), 1e30)
+        growth = min(excess ** (1 / (landmarks.decay() + 1)), (landmarks.most + 1) / count)
         if growth > _LAST_GROWTH:
             growth = min(growth**0.65, _MOST_GROWTH)
         stages.take(0.01)
@@ -99,9 +97,9 @@ def streamed(
             return _answer(question, nystrom, room, found.most), 0
         if last:
             break
-        predicted = _SPREAD * landmarks.missing() / len(landmarks)
-        width = predicted / max(2 * min(found.least, found.most), 2)
+        width = predicted_width(landmarks) / max(2.5 * found.least, 2)
         del nystrom
+        landmarks.grow(math.ceil(_LEAST_GROWTH * len(landmarks)), int(_POOL * len(landmarks)))
     if not (insist or landmarks.exhausted):
         return None
     # Too little room lifts every bound to ρ times the k-th value, so it is widened until E fits.

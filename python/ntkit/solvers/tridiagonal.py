@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ntkit.errors import NTKRuntimeError
+from ntkit.memory import require_memory
 from ntkit.progress import Progress
 from ntkit.solvers.eigh import eigh, eigvalsh, solver_device
 from ntkit.solvers.lapack import call
@@ -38,8 +39,8 @@ def matrices_needed(rows: int, vectors: int, columns: int) -> float:
 
 
 def decompose(matrix: Tensor, vectors: int, columns: Tensor, report: Progress) -> Decomposition:
-    """Diagonalise a symmetric, contiguous float64 matrix, which is destroyed. Only its upper
-    triangle is sure to be read, or only its lower. `columns` is (rows, any number)."""
+    """Diagonalise a symmetric, contiguous float64 matrix, which is destroyed. `columns` is
+    (rows, any number)."""
     rows, device = len(matrix), matrix.device
     if rows <= _SMALL or solver_device(rows, matrix.dtype, device, 0).type != "cpu":
         if not vectors and not columns.shape[1]:
@@ -47,6 +48,10 @@ def decompose(matrix: Tensor, vectors: int, columns: Tensor, report: Progress) -
         values, every = eigh(matrix)
         squares = (every.T @ columns).square().sum(1).flip(0)
         return Decomposition(values.flip(0), every[:, rows - vectors :].flip(1), squares)
+    if not matrix.is_cpu:
+        size = int(8 * rows**2 * matrices_needed(rows, vectors, columns.shape[1]))
+        what = f"ntk: diagonalising {rows:,} rows on the host, as {device} has no room,"
+        require_memory(size, torch.device("cpu"), what, "Lower the memory budget.")
     found = _on_host(matrix.cpu(), vectors, columns.cpu(), report)
     return Decomposition(*(tensor.to(device) for tensor in found))
 
