@@ -1,4 +1,4 @@
-"""Times λ_min, products, a whole image's top eigenpairs, and a kernel on disk. It needs Linux."""
+"""Times λ_min, a whole image's eigenvalues, products, and a kernel on disk. It needs Linux."""
 
 import tempfile
 import time
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.func import functional_call, jvp, vjp
+from torch.func import functional_call, grad, jvp, vjp, vmap
 
 import ntkit
 import rivals
@@ -24,30 +24,69 @@ def _cube() -> tuple[ntkit.MLP, Tensor]:
     return net, ntkit.grid(20, 20, 20, dtype=torch.float64)
 
 
-def _smallest_here() -> tuple[ntkit.Estimate, float, int]:
+def _smallest_here(tolerance: float | None) -> tuple[ntkit.Estimate, float, int]:
     net, x = _cube()
     ntkit.min_eigenvalue(ntkit.Kernel(net, x[:300]))  # Loads the libraries' code.
     before, start = resident_bytes(), time.perf_counter()
-    estimate = ntkit.min_eigenvalue(ntkit.Kernel(net, x))
+    estimate = ntkit.min_eigenvalue(ntkit.Kernel(net, x), tolerance=tolerance, progress=False)
     return estimate, time.perf_counter() - start, resident_bytes(peak=True) - before
 
 
 def smallest(dtype: torch.dtype) -> Iterator[Row]:
     if dtype != torch.float64:
         return
-    (net, x), first = _cube(), in_a_new_process(_smallest_here)
+    (net, x), tolerances = _cube(), {"MLP": None, "MLP, tolerance=0.1": 0.1}
+    runs = {name: [in_a_new_process(_smallest_here, own)] for name, own in tolerances.items()}
     start = time.perf_counter()
     expected = float(torch.linalg.eigvalsh(formula(net, x))[0])
-    rival = time.perf_counter() - start
-    estimates, times, peaks = zip(first, in_a_new_process(_smallest_here), strict=True)
-    if not estimates[0].lower <= expected <= estimates[0].upper:
-        raise SystemExit(f"eigvalsh gives {expected}, outside {estimates[0]}")
-    seconds = {"ours": sum(times) / 2, "rival": rival}
-    ratios = {"MLP": rival / seconds["ours"]}
+    seconds, peak = {"rival": time.perf_counter() - start}, 0
+    for name, own in tolerances.items():
+        estimates, times, peaks = zip(
+            *runs[name], in_a_new_process(_smallest_here, own), strict=True
+        )
+        if not estimates[0].lower <= expected <= estimates[0].upper:
+            raise SystemExit(f"eigvalsh gives {expected}, outside {estimates[0]}")
+        seconds[name], peak = sum(times) / 2, max(peak, *peaks)
+    ratios = {name: seconds["rival"] / seconds[name] for name in tolerances}
     yield from judged("λ_min, N = 8000: against eigvalsh", dtype, 4, ratios, seconds)
     allowed = 8 * (1.3 * len(x) ** 2 + 3 * len(x) * (rivals.DEPTH + 1))
-    ratios, raw = {"MLP": max(peaks) / allowed}, {"peak": max(peaks)}
+    ratios, raw = {"MLP": peak / allowed}, {"peak": float(peak)}
     yield from judged("the same: memory / (1.3 K + 3 factors)", dtype, 1, ratios, raw, True)
+
+
+def _by_torch_func(net: ntkit.MLP, x: Tensor) -> Tensor:
+    """Return JᵀJ's eigenvalues. It is added up in x's dtype, from per-sample Jacobians."""
+
+    def one_sample(values: dict[str, Tensor], point: Tensor) -> Tensor:
+        return functional_call(net, values, (point[None],))[0, 0]
+
+    values = rivals.detached(net)
+    total = x.new_zeros(2 * [sum(value.numel() for value in values.values())])
+    for chunk in x.split(2048):
+        gradients = vmap(grad(one_sample), (None, 0))(values, chunk)
+        rows = torch.cat([own.flatten(1) for own in gradients.values()], 1)
+        total.addmm_(rows.T, rows)
+    return torch.linalg.eigvalsh(total.double())
+
+
+def every_eigenvalue(dtype: torch.dtype, side: int = 256) -> Iterator[Row]:
+    """ntkit sums in float64 for either dtype, and the rival in the model's."""
+    net = ntkit.MLP([2, 64, 64, 1], "sin", rivals.S, dtype=dtype)
+    x, found = ntkit.grid(side, side, dtype=dtype), {}
+
+    def ours() -> None:
+        found["ours"] = ntkit.eigenvalues(ntkit.Kernel(net, x), progress=False)
+
+    def rival() -> None:
+        found["rival"] = _by_torch_func(net, x)
+
+    seconds = median_seconds({"ours": ours, "rival": rival}, rounds=1)
+    gaps = found["ours"][-len(found["rival"]) :] - found["rival"]
+    if not (error := float(gaps.abs().max() / found["rival"][-1])) < 1000 * torch.finfo(dtype).eps:
+        raise SystemExit(f"the eigenvalues differ from torch.func's by {error:.1e} of the largest")
+    ratios = {"MLP": seconds["rival"] / seconds["ours"]}
+    measure = f"every eigenvalue of {side} × {side}, 2-64-64-1: against torch.func"
+    yield from judged(measure, dtype, 1.5, ratios, seconds)
 
 
 def product(dtype: torch.dtype) -> Iterator[Row]:
@@ -125,4 +164,4 @@ def disk(dtype: torch.dtype) -> Iterator[Row]:
     yield from judged("N = 50000 to disk: resident GB", dtype, 3, ratios, figures, True)
 
 
-PARTS = (smallest, product, image, disk)
+PARTS = (smallest, every_eigenvalue, product, image, disk)

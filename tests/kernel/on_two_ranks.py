@@ -58,6 +58,17 @@ for name in ("deep sdf", "hash grid", "experts"):
     )  # One rank never meets one expert.
 
 
+narrow = ntkit.MLP([3, 4, 2], "sin", s=5.0, dtype=torch.float64)
+for cut, outputs in ((31, "matrix"), (90, "trace")):  # These have more rows than parameters.
+    own, y = (slice(cut), slice(cut, None))[RANK], points(90, 2, seed=1)
+    shard = ntkit.Kernel(narrow, x[own], outputs=outputs, group=WORLD)
+    whole = ntkit.ntk(narrow, x, outputs=outputs)
+    assert_close(ntkit.eigenvalues(shard), torch.linalg.eigvalsh(whole))
+    found = ntkit.solve(shard, y[own], ridge=0.1, max_iterations=1).solution
+    expected = ntkit.solve(whole, y.view(len(whole), -1), ridge=0.1).solution
+    assert_close(found, expected.view(90, 2)[own], 1e-9)
+
+
 def weighted(x, gain):
     return net(x) * gain
 

@@ -1,4 +1,5 @@
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -164,3 +165,12 @@ def test_is_a_snapshot_of_activations_that_the_user_holds():
     before = kernel.dense()
     features.mul_(2)
     assert torch.equal(kernel.dense(), before)
+
+
+@pytest.mark.parametrize("operation", [operator.add, operator.sub, operator.mul, operator.truediv])
+def test_arithmetic_names_what_to_use_instead(operation):
+    kernel = ntkit.Kernel(ntkit.MLP([2, 4, 1]), points(3, 2))
+    for other in (np.eye(3), torch.eye(3), 2, np.float32(2), kernel):
+        for pair in ((kernel, other), (other, kernel)):
+            with pytest.raises(ntkit.NTKError, match=r"kernel.dense\(\).*ridge"):
+                operation(*pair)

@@ -88,6 +88,15 @@ def test_a_chunked_kernel_is_stored_with_its_model_unless_that_has_changed():
         pickle.dumps(kernel)
 
 
+def test_a_chunked_kernel_of_a_lambda_names_the_way_to_store_it():
+    net, x = ntkit.MLP([2, 16, 1], dtype=torch.float64), points(300, 2)
+    with ntkit.memory_budget(6e4):
+        kernel = ntkit.Kernel(lambda x: net(x), x)
+    with pytest.raises(pickle.PicklingError, match=r"memory budget.*lambda.*kernel.save"):
+        pickle.dumps(kernel)
+    assert_close(copy.deepcopy(kernel).diagonal(), kernel.diagonal())
+
+
 def test_a_later_format_is_refused():
     kernel = ntkit.Kernel(ntkit.MLP([2, 3, 1]), points(2, 2))
     with pytest.raises(ntkit.NTKError, match="format 99, which needs a later ntkit"):

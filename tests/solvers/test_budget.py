@@ -36,12 +36,24 @@ def solve(rows, columns):
     return ntkit.solve(ntkit.Kernel(NET, points(rows, 2)), points(rows, columns), ridge=100.0)
 
 
+def narrow_kernel(width, rows):
+    return ntkit.Kernel(ntkit.MLP([2, width, width, 1], dtype=torch.float64), points(rows, 2))
+
+
 CALLS = {
     "the largest prediction": lambda: predict(860, ridge=1e-3),
     "many test points": lambda: predict(500, 30_000, ridge=1.0),
     "many times": lambda: predict(300, steps=list(range(1000)), learning_rate=1e-4),
     "the largest factorisation": lambda: solve(1750, 1),
     "many systems": lambda: solve(1500, 100),
+    "a prediction by iteration": lambda: predict(2400, 5000, ridge=100.0),
+    "the parameters' eigenvalues": lambda: ntkit.eigenvalues(narrow_kernel(32, 5000)),
+    "the parameters' factorisation": lambda: ntkit.solve(
+        narrow_kernel(35, 5000), points(5000), ridge=1.0
+    ),
+    "the parameters' modes": lambda: ntkit.predict(
+        ntkit.MLP([2, 24, 24, 1]), points(9000, 2), points(9000), points(9000, 2), ridge=1.0
+    ),
 }
 
 
@@ -61,11 +73,11 @@ def print_peaks():
             print(grown_by(call))
 
 
-def test_what_cannot_fit_is_refused_before_the_model_runs():
+def test_what_cannot_fit_is_refused_with_its_size_and_a_way_out():
     x = points(2000, 2)
     with ntkit.memory_budget(BUDGET):
-        with pytest.raises(MemoryError, match="needs 160 MB, and the memory budget is 30 MB"):
-            ntkit.predict(lambda x: pytest.fail("it ran"), x, x[:, 0])
+        with pytest.raises(MemoryError, match=r"take 128 MB.*budget is 30 MB.*steps=None"):
+            predict(2000, steps=3, learning_rate=1e-3)
         with pytest.raises(MemoryError, match="needs 64 MB, and the memory budget is 30 MB"):
             ntkit.eigenvalues(ntkit.Kernel(NET, x))
 

@@ -5,7 +5,7 @@ import warnings
 import mpmath
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -39,16 +39,23 @@ def exact_prediction(net, x, y, x_test, ridge=0.0, steps=None, learning_rate=Non
 
 
 @given(
-    st.sampled_from(["line", "repeated", "nearly repeated", "smooth"]),
+    st.sampled_from(["line", "repeated", "nearly repeated", "smooth", "narrow", "collinear"]),
     st.integers(0, 12),
     st.sampled_from([0, 1e-14, 1e-11, 1e-8, 1e-4, 10**6, 10**12, 10**17]),
     st.integers(0, 99),
 )
+@example("collinear", 9, 1e-11, 84)  # The targets happen to have little of the hidden mode.
 def test_a_prediction_is_right_or_told(kind, digits, setting, seed):
     x, y, x_test = points(7, 1, seed=seed), points(7, 1, seed=100), points(2, 1, seed=101)
     net = ntkit.MLP([1, 8, 1], s=0.5 if kind == "smooth" else 10, seed=seed, dtype=F64)
     if kind == "line":
         net, x, x_test = ntkit.MLP([1, 1], dtype=F64), x + 10.0**digits, x_test + 10.0**digits
+    elif kind == "narrow":  # With more rows than parameters, as are the line and the next.
+        net = ntkit.MLP([1, 2, 1], s=10.0 ** (1 - digits / 4), seed=seed, dtype=F64)
+        x, y = points(14, 1, seed=seed), points(14, 1, seed=100)
+    elif kind == "collinear":  # Only the test points tell the first two inputs apart.
+        net, x_test = ntkit.MLP([3, 1], dtype=F64), points(2, 3, seed=101)
+        x = torch.cat([x, x, x + 10.0**-digits * points(7, 1, seed=102)], 1)
     elif kind != "smooth":
         x[5] = x[1] + (kind != "repeated") * 10.0**-digits
     options = {"ridge": setting}
@@ -113,8 +120,9 @@ def test_float32_eigenvalues_far_below_the_largest(scale):
     pairs = ntkit.top_eigenpairs(kernel, 6)
     assert pairs.converged and torch.allclose(pairs.values.double(), exact[:6], 1e-3, 0)
     assert torch.allclose(ntkit.eigenvalues(kernel).flip(0)[:41].double(), exact, 1e-3, 0)
+    matrix = kernel.dense()
     with ntkit.memory_budget(1e6), pytest.warns(UserWarning, match="only float32 fits"):
-        ntkit.eigenvalues(kernel)
+        ntkit.eigenvalues(matrix)
 
 
 @pytest.mark.parametrize(("scale", "dtype"), [(1e-5, F32), (1e-8, F64), (1e-11, F64)])

@@ -13,7 +13,10 @@ import ntkit
 import oracle
 import wild_zoo
 from exact import exact_smallest_eigenvalue
+from ntkit.kernel.distance import frobenius_distance
 from ntkit.kernel.gram import Gram
+from ntkit.kernel.operator import state_of
+from ntkit.solvers.cholesky import Cholesky
 from oracle import points
 
 
@@ -87,6 +90,58 @@ def test_a_cluster_at_the_bottom(cluster, spread):
     before, estimate = matrix.clone(), ntkit.min_eigenvalue(matrix)
     assert holds(estimate, 1e-3) and estimate.upper - estimate.lower < 2e-9
     assert torch.equal(matrix, before)
+
+
+@pytest.mark.parametrize("tolerance", [0.5, 0.1, 0.02])
+@pytest.mark.parametrize("kind", ["flat", "even", "geometric", "just below a cluster", "far below"])
+def test_a_loose_interval_holds_and_takes_one_factorisation(kind, tolerance, monkeypatch):
+    values = {
+        "flat": torch.ones(400),
+        "even": torch.linspace(1, 30, 400),
+        "geometric": torch.logspace(0, 9, 400),
+        "just below a cluster": torch.tensor([1] + [1.02 / (1 - tolerance)] * 399),
+        "far below": torch.tensor([1.0] + [1e6] * 399),
+    }[kind].double()
+    shifts, factorise = [], Cholesky.factorise
+    monkeypatch.setattr(Cholesky, "factorise", lambda *a: shifts.append(a[1]) or factorise(*a))
+    estimate = ntkit.min_eigenvalue(with_spectrum(values), tolerance=tolerance)
+    assert holds(estimate, 1) and shifts == [0]
+    assert estimate.lower >= (1 - tolerance - 1e-4) * estimate.upper
+
+
+@pytest.mark.parametrize("tolerance", [0.9, 1e-3, 1e-5, 1e-9, 1e-300])
+def test_any_tolerance_is_met_as_far_as_rounding_allows(tolerance):
+    estimate = ntkit.min_eigenvalue(
+        with_spectrum(torch.linspace(1, 2, 300).double()), tolerance=tolerance
+    )
+    assert holds(estimate, 1) and estimate.lower >= (1 - tolerance - 1e-11) * estimate.upper
+
+
+@pytest.mark.parametrize("least", [1e-14, 4e-13, 1e-12, 2e-12, 4e-12, 1e-10])
+def test_a_loose_tolerance_resolves_what_the_default_does(least):
+    matrix = torch.cat([least * torch.linspace(1, 9, 100), torch.ones(300)]).double().diag()
+    loose, default = (ntkit.min_eigenvalue(matrix, tolerance=own) for own in (0.9, None))
+    assert holds(loose, float(matrix[0, 0])) == default.resolved
+
+
+@pytest.mark.parametrize("tolerance", [0, 1, -0.1, math.nan, "loose"])
+def test_a_tolerance_is_a_share(tolerance):
+    with pytest.raises(ntkit.NTKError, match="min_eigenvalue: tolerance"):
+        ntkit.min_eigenvalue(torch.eye(2), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("budget", [1e9, 3e4])
+def test_the_distance_between_two_jacobians_is_that_of_autograd(budget):
+    """With no biases, nothing is left to probes."""
+    nets = [ntkit.MLP([2, 9, 7, 2], s=2.0, bias=False, dtype=torch.float64) for _ in range(2)]
+    nets[1].layers[1].weight.data *= 1 + 1e-9 * points(7, 9)
+    x = points(150, 2)
+    one, other = (oracle.jacobian(net, x, list(net.parameters())) for net in nets)
+    whole = state_of(ntkit.Kernel(nets[0], x)).gram
+    with ntkit.memory_budget(budget):
+        moved = state_of(ntkit.Kernel(nets[1], x)).gram.left
+        found = frobenius_distance(whole.left, moved, whole.backend)
+    assert found == pytest.approx(float((one - other).norm()), rel=1e-5, abs=0)
 
 
 def test_float32_entries_hide_what_float32_factors_need_not():

@@ -5,17 +5,28 @@ Products with J itself are more accurate. They correct the modes, or show that t
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ntkit.kernel.gram import Gram
+from ntkit.kernel.parameter_gram import flat_vjp
+from ntkit.progress import Progress
 from ntkit.solvers.modes import Modes
 
 _GAP = 1000  # A kernel of low rank has no eigenvalue within this factor above the floor.
 _MOST_REFINEMENTS = 8
 _PROBES = 4
+
+
+def modes_of(matrix: Tensor, ridge: float, train: Gram) -> Modes:
+    """Diagonalise K or JᵀJ, with a floor that also allows for the rounding of `train`'s factors."""
+    modes = Modes.of(matrix, ridge)
+    # Rounded factors lift an eigenvalue that is zero to about this.
+    lifted = (4 * torch.finfo(train.left.dtype).eps) ** 2 * float((modes.values - ridge).sum())
+    return replace(modes, floor=modes.floor + lifted)
 
 
 @dataclass(frozen=True)
@@ -28,13 +39,10 @@ class Linearised:
     ridge: float
 
     @staticmethod
-    def of(gram: Gram, ridge: float) -> "Linearised":
+    def of(gram: Gram, ridge: float, report: Progress = None) -> "Linearised":
         """Diagonalise the kernel of `gram`'s right side. A different left side is the test set."""
         train = gram.between(gram.right)
-        modes = Modes.of(train.dense(), ridge)
-        # Rounded factors lift an eigenvalue that is zero to about this.
-        lifted = (4 * torch.finfo(train.left.dtype).eps) ** 2 * float((modes.values - ridge).sum())
-        modes = replace(modes, floor=modes.floor + lifted)
+        modes = modes_of(train.dense(progress=report or False), ridge, train)
         return Linearised(train, None if gram.left is gram.right else gram, modes, ridge)
 
     def moves(
@@ -53,8 +61,8 @@ class Linearised:
         if negligible == math.inf or floor * float(weights.max()) * size < negligible:
             moves = self._direct(weights, residual)
             return moves, torch.zeros_like(moves)
-        if (null := self._null_part(residual)) is not None:
-            residual, lost = residual - null, self._hidden
+        if (reachable := self._without_null_part(residual)) is not None:
+            residual, lost = reachable, self._hidden
         elif lost.any():
             modes.warn_of(lost, "predict", "ridge" if limit else "steps=None and a ridge")
             moves = self._direct(weights.masked_fill(lost, 0), residual)
@@ -70,6 +78,16 @@ class Linearised:
     @property
     def _hidden(self) -> Tensor:
         return self.modes.values - self.ridge <= self.modes.floor
+
+    @property
+    def _least(self) -> float:
+        """The least eigenvalue that is not hidden."""
+        return float((self.modes.values - self.ridge).masked_fill(self._hidden, math.inf).min())
+
+    @property
+    def _has_gap(self) -> bool:
+        """Whether some modes are hidden, and all others are far above them."""
+        return bool(self._hidden.any()) and self._least >= _GAP * self.modes.floor
 
     def _scale(self, weights: Tensor, columns: Tensor) -> Tensor:
         """Weigh the modes of one column for each time, or of each time's own column."""
@@ -98,9 +116,24 @@ class Linearised:
             errors = self._push(self._scale(weights, defect), dtype)
             errors[:rows] -= defect
             return moves, errors
+
+        def correction(coefficients: Tensor, fitted: Tensor) -> Tensor:
+            return self._scale(weights, residual - fitted - self.ridge * coefficients)
+
+        return self._refined(coefficients, moves, correction, dtype)
+
+    def _refined(
+        self,
+        coefficients: Tensor,
+        moves: Tensor,
+        correction: Callable[[Tensor, Tensor], Tensor],
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor]:
+        """Refine the limit iteratively, and return its moves and their last change. `correction`
+        takes the coefficients and the training rows' moves."""
         before = math.inf
-        for _ in range(_MOST_REFINEMENTS):  # Iterative refinement of (K + ridge I) α = residual.
-            step = self._scale(weights, residual - moves[:rows] - self.ridge * coefficients)
+        for _ in range(_MOST_REFINEMENTS):
+            step = correction(coefficients, moves[: self.train.shape[0]])
             change = self._push(step, dtype)
             size = float(change.abs().max())
             if not size < before:
@@ -110,25 +143,39 @@ class Linearised:
                 break
         return moves, change
 
-    def _null_part(self, residual: Tensor) -> Tensor | None:
-        """Return the residual's part in the modes below the floor, if Jᵀ takes it to zero. Then no
-        training moves it, as with repeated points or more rows than parameters. Else give None."""
-        hidden, values = self._hidden, self.modes.values - self.ridge
-        least = float(values.masked_fill(hidden, math.inf).min())
-        if not hidden.any() or least < _GAP * self.modes.floor:
+    def _without_null_part(self, residual: Tensor) -> Tensor | None:
+        """Take away the residual's part in the modes below the floor, if Jᵀ takes it to zero. Then
+        no training moves it, as with repeated points or too few parameters. Else give None."""
+        if not self._has_gap:
             return None
-        part = self._scale(hidden[None], residual)
-        for _ in range(3):  # The eigenvectors hold a little of the other modes.
-            inverse = torch.where(hidden, 0, 1 / values)[None]
-            part -= self._scale(inverse, self.train.matmul(part))
-
-        # Each parameter is judged by the length of its own column of J, which random probes give.
-        generator = torch.Generator("cpu").manual_seed(0)
-        probes = torch.randn(len(part), _PROBES, generator=generator, device="cpu").to(part)
-        pulled = self.train.left.vjp(torch.cat([part, probes], 1), self.train.backend)
-        noise = 64 * torch.finfo(self.train.left.dtype).eps * values.sum().sqrt() * part.norm()
-        for own in pulled.values():
-            shares = (own[1:].square().mean(0) / least).sqrt().clamp(max=1)
-            if (own[0].abs() > noise * shares).any():
+        # The residual alone may have too little of a mode to show that it is real.
+        parts = self._hidden_parts(torch.cat([residual, self._probes(seed=1)], 1))
+        trace = (self.modes.values - self.ridge).sum()
+        noise = 64 * torch.finfo(self.train.left.dtype).eps * trace.sqrt() * parts.norm(dim=0)
+        # Each parameter is judged by the length of its own column of J.
+        shares = (self._column_squares() / self._least).sqrt().clamp(max=1)
+        for part, allowed in zip(parts.split(1, 1), noise, strict=True):
+            if (flat_vjp(self.train, part)[:, 0].abs() > allowed * shares).any():
                 return None
-        return part
+        return residual - parts[:, :1]
+
+    def _inverse(self, columns: Tensor) -> Tensor:
+        """Apply the pseudo-inverse, without the ridge."""
+        values = self.modes.values - self.ridge
+        return self._scale(torch.where(self._hidden, 0, 1 / values)[None], columns)
+
+    def _hidden_parts(self, columns: Tensor) -> Tensor:
+        """Take away from columns what K's modes above the floor hold of them."""
+        parts = self._scale(self._hidden[None], columns)
+        for _ in range(3):  # The eigenvectors hold a little of the other modes.
+            parts -= self._inverse(self.train.matmul(parts))
+        return parts
+
+    def _column_squares(self) -> Tensor:
+        """Estimate the squared length of each column of J."""
+        return flat_vjp(self.train, self._probes(seed=0)).square().mean(1)
+
+    def _probes(self, seed: int) -> Tensor:
+        generator = torch.Generator("cpu").manual_seed(seed)
+        drawn = torch.randn(self.train.shape[0], _PROBES, generator=generator, device="cpu")
+        return drawn.to(self.modes.values)

@@ -8,16 +8,28 @@ import torch
 from torch import Tensor
 
 from ntkit.arrays import Array, as_tensor, dtype_name, like, require_finite, working_dtype
-from ntkit.errors import NTKTypeError, NTKValueError, require_number, warn
+from ntkit.errors import NTKMemoryError, NTKTypeError, NTKValueError, require_number, warn
 from ntkit.extract.selection import Params
 from ntkit.jacobian.protocol import Jacobian
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.request import Request
-from ntkit.memory import chosen_budget, memory_budget
+from ntkit.kernel.sensitivity import Recipe
+from ntkit.kernel.state import State
+from ntkit.memory import chosen_budget, format_bytes, memory_budget, working_budget
+from ntkit.progress import ProgressOption, reporting
 from ntkit.solvers.eigh import require_solver_memory
+from ntkit.solvers.operators import kernel_operator
+from ntkit.solvers.parameter_side import side_fits
+from ntkit.solvers.protocol import Operator
+from ntkit.solvers.stages import Stages
+from ntkit.training.in_parameters import InParameters
 from ntkit.training.linearised import Linearised
+from ntkit.training.regression import regress
 
 _MATRICES = 4  # K, its eigenvectors and LAPACK's workspace.
+_EIGH = 8  # The eigenvectors of n rows take as long as so many times n³ operations of a product.
+_QUICK_ROWS = 8192  # Beyond this they take minutes, and a factorisation is tried first.
+_FACTORS_SHARE = 1 / 6  # Of the budget, for each side's factors, if K's eigenvectors do not fit.
 _NEGLIGIBLE = 1e-9
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}  # By the factors' dtype.
 
@@ -39,8 +51,12 @@ def predict(
     learning_rate: float | None = None,
     ridge: float = 0.0,
     params: Params = None,
+    progress: ProgressOption = None,
 ) -> Prediction:
     """Predict the linearised network's outputs after full-batch gradient descent on `MSELoss`.
+
+    It diagonalises K, or the parameters' JᵀJ if that is smaller. At convergence it needs neither
+    to fit in memory, and then works as `solve` does, for which a ridge matters.
 
     Args:
         model, params: As for `ntk`. Training starts from the model as it is, and leaves it so.
@@ -50,6 +66,7 @@ def predict(
             means convergence, which is kernel regression.
         learning_rate: That of `torch.optim.SGD`. It is needed with `steps`.
         ridge: At convergence only: K + ridge I takes the place of K.
+        progress: As for `ntk`.
 
     Returns:
         `.train` and `.test`, shaped like `y_train`, in the model's dtype. They are computed in
@@ -66,17 +83,125 @@ def predict(
     require_finite(targets, "predict", "y_train")
     params = list(params) if isinstance(params, Iterator) else params  # It may be read twice.
     inputs = {"x_train": x_train} if x_test is None else {"x_test": x_test, "x_train": x_train}
-    try:
-        gram = _evaluate(Request(model, inputs, "matrix", params, torch.float64), targets)
-    except NTKTypeError:  # The model may run only in float32. Any other fault comes again.
-        request = Request(model, inputs, "matrix", params, torch.float64, torch.float32)
-        gram = _evaluate(request, targets)
+    with reporting(progress, "predict") as report:
+        stages = Stages(report)
+        stages.take(0.02)
+        try:
+            problem = _evaluate(Request(model, inputs, "matrix", params, torch.float64), targets)
+        except NTKTypeError:  # The model may run only in float32. Any other fault comes again.
+            request = Request(model, inputs, "matrix", params, torch.float64, torch.float32)
+            problem = _evaluate(request, targets)
+        outputs = _outputs(problem, counts, learning_rate, float(ridge), stages)
+    train = problem.gram.right
 
-    train, linearised = gram.right, Linearised.of(gram, ridge)
-    values, wanted = linearised.modes.values, targets.to(gram.device, torch.float64).reshape(-1, 1)
-    sides = [train] if x_test is None else [train, gram.left]
-    start = torch.cat([side.output.reshape(-1, 1) for side in sides]).double()
-    residual, stable = wanted - start[: len(wanted)], True
+    def shaped(side: Jacobian, result: Tensor) -> Any:
+        times = () if counts is None else counts.shape
+        return like(result.reshape((*times, side.samples, *_trailing(targets, train))), x_train)
+
+    fitted = shaped(train, outputs[:, : targets.numel()])
+    if x_test is None:
+        return Prediction(fitted, None)
+    return Prediction(fitted, shaped(problem.gram.left, outputs[:, targets.numel() :]))
+
+
+class _Problem(NamedTuple):
+    gram: Gram  # Of the test points, if there are any, against the training points.
+    operator: Operator  # The training points' kernel.
+    start: Tensor  # The outputs to begin with, as a column: the training rows, then the test rows.
+    residual: Tensor  # The targets less the training rows of that.
+    size: float  # Errors are measured against this.
+    dtype: torch.dtype  # Of the results.
+    fits: bool  # Whether K can be diagonalised.
+    room: float  # The part of the user's budget that the factors leave.
+
+    def doubt(self, moves: Tensor, errors: Tensor) -> float:
+        """Return the largest error as a share of the outputs' size."""
+        cancelled = torch.finfo(self.gram.right.dtype).eps * float(self.start.abs().max())
+        sizes = (self.start + moves).abs().amax(0).clamp(min=self.size)
+        return float(((errors.amax(0) + cancelled) / sizes).nan_to_num(math.inf).max())
+
+
+def _evaluate(request: Request, targets: Tensor) -> _Problem:
+    rows, sides, fits = targets.numel(), len(request.batches), True
+    try:
+        require_solver_memory("predict", rows, _MATRICES, torch.float64, request.device, spare=1)
+        # What the matrices leave is shared by each side's factors and the products' temporaries.
+        each = (chosen_budget() - _MATRICES * 8 * rows**2) / (sides + 1)
+    except NTKMemoryError:
+        each, fits = _FACTORS_SHARE * working_budget(request.device), False
+    with memory_budget(each):
+        gram = request.gram(lasting=True)
+    train = gram.right
+    _trailing(targets, train)
+
+    recipe = None if fits else Recipe(request.extractor, request.batches[-1])
+    operator = kernel_operator(State(gram.between(train), recipe, True))
+    start = torch.cat([side.output.reshape(-1, 1) for side in (train, gram.left)[:sides]]).double()
+    wanted = targets.to(gram.device, torch.float64).reshape(-1, 1)
+    size = float(wanted.abs().max()) or float(start.abs().max()) or 1.0
+    dtype = working_dtype(p.tensor for p in train.parameters if p.tensor is not None) or train.dtype
+    room = chosen_budget() - (sides * each if chosen_budget() < math.inf else 0)
+    return _Problem(gram, operator, start, wanted - start[:rows], size, dtype, fits, room)
+
+
+def _outputs(
+    problem: _Problem, counts: Tensor | None, rate: float | None, ridge: float, stages: Stages
+) -> Tensor:
+    """Return the outputs, (times, rows), by the quickest way that fits."""
+    operator, way, order = problem.operator, None, problem.operator.size
+    with memory_budget(problem.room):
+        if operator.parameters and side_fits(operator, _MATRICES):
+            saved = _EIGH * (order**3 - operator.parameters**3)
+            if not problem.fits or operator.parameter_gram_cost() < saved:
+                way, order = InParameters.of, operator.parameters
+        diagonalise = way or (Linearised.of if problem.fits else None)
+        if counts is None and (diagonalise is None or (ridge > 0 and order > _QUICK_ROWS)):
+            outputs = _by_solving(problem, ridge, Stages(stages.take(0.9)), diagonalise is None)
+            if outputs is not None:
+                return outputs
+    if diagonalise is None:
+        order = min(order, operator.parameters or order)
+        raise NTKMemoryError(
+            f"predict: steps needs the eigenvectors of a {order:,} × {order:,} matrix, which take "
+            f"{format_bytes(_MATRICES * 8 * order**2)} beside the factors, and the memory budget "
+            f"is {format_bytes(working_budget(operator.device))}. Raise it, or pass steps=None and "
+            "a ridge, which works at any size."
+        )
+    linearised = diagonalise(problem.gram, ridge, stages.take(0.4))
+    return _by_modes(problem, linearised, counts, rate, stages)
+
+
+def _by_solving(
+    problem: _Problem, ridge: float, stages: Stages, is_only_way: bool
+) -> Tensor | None:
+    """Return the outputs at convergence; or None if they are in doubt, and there is another way."""
+    narrow = torch.float32 in (problem.dtype, problem.gram.right.dtype)
+    tolerance = _TOLERANCES[torch.float32 if narrow else torch.float64]
+    what = problem.operator, problem.gram, problem.residual, ridge, tolerance * problem.size / 2
+    try:
+        moves, errors = regress(*what, stages)
+    except NTKValueError:  # The ridge is too small for a factorisation.
+        if is_only_way:
+            raise
+        return None
+    if (doubt := problem.doubt(moves, errors)) > tolerance:
+        if not is_only_way:
+            return None
+        warn(
+            f"predict: not converged: the outputs may be off by about {doubt:.0e} of their size. "
+            "Raise the ridge."
+        )
+    return _finite((problem.start + moves).T.to(problem.dtype), "Scale the targets down.")
+
+
+def _by_modes(
+    problem: _Problem,
+    linearised: Linearised,
+    counts: Tensor | None,
+    learning_rate: float | None,
+    stages: Stages,
+) -> Tensor:
+    start, residual, values, stable = problem.start, problem.residual, linearised.modes.values, True
     if counts is None or learning_rate is None:
         groups: Iterable[Tensor] = [1 / values[None]]
     else:
@@ -84,54 +209,37 @@ def predict(
         if not (stable := rate * float(values[-1]) <= 2):
             warn(
                 "predict: gradient descent diverges at this learning_rate. It is stable below "
-                f"{len(values) / float(values[-1]):.3g}."
+                f"{len(residual) / float(values[-1]):.3g}."
             )
         # Each time takes some twenty temporary columns.
         width = max(int(min(chosen_budget() / 4, 2**28) // (160 * len(start))), 1)
         groups = (_after_steps(values, own, rate) for own in counts.to(values).ravel().split(width))
 
-    dtype = working_dtype(p.tensor for p in train.parameters if p.tensor is not None)
-    outputs = start.new_empty(1 if counts is None else counts.numel(), len(start), dtype=dtype)
-    # Errors are measured against the targets, or the outputs to begin with if those are all zero.
-    size = float(wanted.abs().max()) or float(start.abs().max()) or 1.0
-    negligible = _NEGLIGIBLE * size if stable else math.inf
-    cancelled = torch.finfo(train.dtype).eps * float(start.abs().max())  # In start + moves.
-    doubt, done = 0.0, 0
-    for weights in groups if len(outputs) else ():
+    times = 1 if counts is None else counts.numel()
+    outputs = start.new_empty(times, len(start), dtype=problem.dtype)
+    negligible = _NEGLIGIBLE * problem.size if stable else math.inf
+    stages.take(0.8)  # For the eigenvectors, which have been found.
+    doubt, done, report = 0.0, 0, stages.take(1)
+    for weights in groups if times else ():
         moves, errors = linearised.moves(weights, residual, counts is None, negligible)
         own = outputs[done : (done := done + len(weights))].copy_((start + moves).T)
-        if not own.isfinite().all():
-            raise NTKValueError(
-                f"predict: the outputs overflow {dtype_name(dtype)}. Lower learning_rate."
-            )
-        shares = (errors.amax(0) + cancelled) / own.double().abs().amax(1).clamp(min=size)
-        doubt = max([doubt, *shares.nan_to_num(math.inf).tolist()])
-    if doubt > _TOLERANCES[train.dtype]:
+        _finite(own, "Lower learning_rate.")
+        doubt = max(doubt, problem.doubt(moves, errors))
+        if report is not None:
+            report(done / times)
+    if doubt > _TOLERANCES[problem.gram.right.dtype]:
         remedy = "Raise the ridge" if counts is None else "Take fewer steps"
         warn(
             f"predict: rounding moves the outputs by about {doubt:.0e} of their size. {remedy}, or "
             "centre and scale the inputs and targets."
         )
-
-    def shaped(side: Jacobian, result: Tensor) -> Any:
-        times = () if counts is None else counts.shape
-        return like(result.reshape((*times, side.samples, *_trailing(targets, train))), x_train)
-
-    fitted = shaped(train, outputs[:, : len(wanted)])
-    if x_test is None:
-        return Prediction(fitted, None)
-    return Prediction(fitted, shaped(gram.left, outputs[:, len(wanted) :]))
+    return outputs
 
 
-def _evaluate(request: Request, targets: Tensor) -> Gram:
-    """Return the Gram of the test points, if there are any, against the training points."""
-    rows = targets.numel()
-    require_solver_memory("predict", rows, _MATRICES, torch.float64, request.device, spare=1)
-    # What the matrices leave is shared by each side's factors and the products' temporaries.
-    with memory_budget((chosen_budget() - _MATRICES * 8 * rows**2) / (len(request.batches) + 1)):
-        gram = request.gram(lasting=True)
-    _trailing(targets, gram.right)
-    return gram
+def _finite(outputs: Tensor, remedy: str) -> Tensor:
+    if not outputs.isfinite().all():
+        raise NTKValueError(f"predict: the outputs overflow {dtype_name(outputs.dtype)}. {remedy}")
+    return outputs
 
 
 def _trailing(targets: Tensor, train: Jacobian) -> tuple[int, ...]:
