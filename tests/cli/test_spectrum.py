@@ -76,6 +76,7 @@ def test_a_flat_oblong_picture_with_an_awkward_name(spectrum, tmp_path, size):
         (["--size", "0"], "positive integer"),
         (["--size", "20000"], "needs 400 GB"),
         (["--top", "37"], "more than the 36 points"),
+        (["--values", "37"], "--values 37 is more than the 36 points"),
         (["--memory", "lots"], "such as 500M"),
         (["--widths", "8,,8"], "such as 256,256,256"),
         (["--activation", "swish"], "activation must be one of"),
@@ -104,7 +105,22 @@ def test_a_kernel_too_large_to_diagonalise(spectrum, tmp_path):
     assert np.load(tmp_path / "ntkit-spectrum/eigenvalues.npy")[::-1].tolist() == report["top"]
     assert (report["n"], report["trace"]) == (900, pytest.approx(whole["trace"]))
     assert report["lambda_min"] == whole["lambda_min"] and report["lambda_min"]["value"] == 0
-    assert "products so far" in err
+    assert "largest eigenvalues" in err and report["route"] == "parameters"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_curves_from_landmarks_are_those_of_the_whole_spectrum(spectrum, tmp_path, dtype):
+    flags = ["--size", "32", "--widths", "40,40", "--s", "6", "--json"]
+    whole = json.loads(spectrum(*flags, "--out", "whole")[1])
+    report = json.loads(spectrum(*flags, "--dtype", dtype, "--values", "30", "--memory", "8M")[1])
+    assert (report["route"], report["values"], report["matrix_free"]) == ("landmarks", 30, True)
+    assert (whole["route"], whole["values"]) == ("dense", 1024)
+    assert report["top"] == pytest.approx(whole["top"], rel=1e-5 if dtype == "float32" else 1e-12)
+    ours, exact = (np.load(tmp_path / own["files"]["curves"]) for own in (report, whole))
+    values, slack = exact["values"][:30], 1e-5 * (dtype == "float32")  # The weights are rounded.
+    assert (ours["lower"] <= (1 + slack) * values).all()
+    assert ((1 - slack) * values <= ours["upper"]).all() and (ours["upper"] < 1.011 * values).all()
+    assert ours["energy"].cumsum() == pytest.approx(exact["energy"][:30].cumsum(), abs=0.01)
 
 
 def test_heavy_libraries_load_only_when_used():

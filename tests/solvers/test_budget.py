@@ -78,7 +78,9 @@ def test_what_cannot_fit_is_refused_with_its_size_and_a_way_out():
     with ntkit.memory_budget(BUDGET):
         with pytest.raises(MemoryError, match=r"take 128 MB.*budget is 30 MB.*steps=None"):
             predict(2000, steps=3, learning_rate=1e-3)
-        with pytest.raises(MemoryError, match="needs 64 MB, and the memory budget is 30 MB"):
+        with pytest.raises(
+            MemoryError, match=r"needs 64 MB, and the memory budget is 30 MB.*spectrum"
+        ):
             ntkit.eigenvalues(ntkit.Kernel(NET, x))
 
 

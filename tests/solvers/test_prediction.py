@@ -69,6 +69,16 @@ def test_kernel_regression_with_a_ridge(route):
     assert_close(predicted.test, wide(x_test)[:, 0].detach() + cross @ weights, 1e-4)
 
 
+@pytest.mark.parametrize("width", [11, 20])  # Fewer parameters than rows, and more.
+def test_modes_that_are_found_in_steps_give_the_same(width, monkeypatch):
+    net, x, y = ntkit.MLP([2, width, width, 1], dtype=torch.float64), points(300, 2), points(300)
+    options = {"steps": [3, 5000], "learning_rate": 1e-4}
+    expected = ntkit.predict(net, x, y, x / 2, **options)
+    monkeypatch.setattr("ntkit.solvers.modes._QUICK_ROWS", 0)
+    monkeypatch.setattr("ntkit.solvers.modes.eigh", None)
+    assert_close(ntkit.predict(net, x, y, x / 2, **options).test, expected.test, 1e-10)
+
+
 def test_what_cannot_be_trusted_comes_with_a_warning():
     net, x = ntkit.MLP([1, 200, 1], "tanh", dtype=torch.float64), ntkit.grid(60)
     with pytest.warns(UserWarning, match="below the rounding floor.*ridge"):

@@ -10,13 +10,17 @@ import oracle
 from exact import exact_smallest_eigenvalue
 from ntkit.solvers import eigh
 from ntkit.solvers.floor import Rounding
-from ntkit.studies.spectrum import whole_spectrum
+from ntkit.studies.spectrum import study
 from oracle import assert_close, points
 
 
 def image_spectrum(net, picture):
     x = ntkit.grid(*picture.shape, dtype=net.layers[0].weight.dtype)
-    return whole_spectrum(net, x, picture.ravel(), lambda _: None, top=8)
+    return study(net, x, picture.ravel(), lambda _: None, top=8, values=len(x))
+
+
+def image_smallest(net, side):
+    return image_spectrum(net, np.eye(side))[1]().smallest
 
 
 def test_eigenvalues_of_a_kernel_and_of_its_matrix():
@@ -60,14 +64,14 @@ def test_bad_matrices(matrix, message):
         ("siren", 1, torch.float32, False),
         ("siren", 0.01, torch.float64, False),
         ("he", 30, torch.float64, True),
-        ("he", 30, torch.float32, False),
+        ("he", 30, torch.float32, True),
         ("unit", 30, torch.float64, True),
         ("unit", 30, torch.float32, False),
     ],
 )
 def test_the_interval_holds_the_true_smallest_eigenvalue(init, s, dtype, resolved):
     net = ntkit.MLP([2, 12, 12, 12, 1], s=s, init=init, dtype=dtype)
-    estimate = image_spectrum(net, np.eye(5)).smallest
+    estimate = image_smallest(net, 5)
     exact = exact_smallest_eigenvalue(net, ntkit.grid(5, 5, dtype=dtype))
     assert 0 <= estimate.lower <= exact <= estimate.upper
     assert estimate.resolved == resolved != math.isnan(estimate.value)
@@ -76,9 +80,7 @@ def test_the_interval_holds_the_true_smallest_eigenvalue(init, s, dtype, resolve
 @pytest.mark.parametrize("init", ["siren", "he", "unit"])
 def test_a_wide_float32_interval_holds_the_float64_value(init):
     net = ntkit.MLP([2, 256, 256, 256, 1], init=init)
-    single, double = (
-        image_spectrum(n, np.eye(17)).smallest for n in (net, copy.deepcopy(net).double())
-    )
+    single, double = (image_smallest(n, 17) for n in (net, copy.deepcopy(net).double()))
     assert single.lower <= double.value <= single.upper
 
 
@@ -91,11 +93,11 @@ def test_energy_and_modes_follow_the_eigenvectors():
     net = ntkit.MLP([2, 32, 32, 1], dtype=torch.float64)
     _, vectors = np.linalg.eigh(oracle.kernel(net, ntkit.grid(6, 6, dtype=torch.float64)).numpy())
     picture = points(6, 6).numpy() + 5
-    spectrum = image_spectrum(net, picture)
+    spectrum, _ = image_spectrum(net, picture)
     centred = picture.ravel() - picture.mean()
-    assert_close(spectrum.energy, (centred @ vectors) ** 2 / (centred @ centred), 1e-9)
+    assert_close(spectrum.energy[::-1].copy(), (centred @ vectors) ** 2 / (centred @ centred), 1e-9)
     assert abs(spectrum.modes[1].ravel() @ vectors[:, -2]) == pytest.approx(1)
-    assert image_spectrum(net, np.ones((6, 6))).energy is None
+    assert image_spectrum(net, np.ones((6, 6)))[0].energy is None
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

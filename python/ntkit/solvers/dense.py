@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntkit.errors import warn
-from ntkit.progress import ProgressOption, reporting
+from ntkit.errors import NTKMemoryError, warn
+from ntkit.progress import Progress, ProgressOption, reporting
 from ntkit.solvers.eigh import eigvalsh
 from ntkit.solvers.operators import Symmetric, as_operator
 from ntkit.solvers.parameter_side import ParameterSide, side_fits
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.stages import Stages
+from ntkit.solvers.tridiagonal import decompose
 
 _SOLVER = 3  # The eigenvalues of n rows take as long as so many times n³ operations of a product.
 
@@ -46,15 +47,29 @@ def _from_parameters(operator: Operator, stages: Stages) -> Tensor:
     assert operator.parameters is not None
     adding = operator.parameter_gram_cost()
     heard = stages.take(adding / (adding + _SOLVER * operator.parameters**3))
-    values = operator.ranks.from_first(eigvalsh(ParameterSide.of(operator, heard).matrix))
+    matrix = ParameterSide.of(operator, heard).matrix
+    with operator.ranks.together():
+        values = _destroying(matrix, stages.take(1))
+    values = operator.ranks.from_first(values)
     return torch.cat([values.new_zeros(operator.size - len(values)), values]).sort().values
 
 
 def _from_rows(operator: Operator, stages: Stages) -> Tensor:
     narrow = operator.dtype == torch.float32
-    if narrow and operator.size and operator.fits(2):
-        return eigvalsh(operator.dense())
-    values = eigvalsh(operator.to_diagonalise("eigenvalues", 2)).to(operator.device)
+    if operator.size and operator.fits(2):
+        return _destroying(operator.dense(stages.take(0.2) or False), stages.take(1))
+    try:
+        matrix = operator.to_diagonalise("eigenvalues", 2)
+    except NTKMemoryError as error:
+        given = "kernel" if operator.is_kernel else "ntkit.Kernel(model, x)"
+        raise NTKMemoryError(
+            f"{str(error).partition('. ')[0]}. Use ntkit.spectrum({given}, k) for the k largest, "
+            "which needs far less."
+        ) from None
+    is_ours = operator.is_kernel and operator.size and not narrow
+    values = (_destroying(matrix, stages.take(1)) if is_ours else eigvalsh(matrix)).to(
+        operator.device
+    )
     if narrow and operator.size:
         doubtful = 1000 * torch.finfo(torch.float32).eps * float(values.abs().max())
         if (values.abs() < doubtful).any():
@@ -63,3 +78,11 @@ def _from_rows(operator: Operator, stages: Stages) -> Tensor:
                 f"values below about {doubtful:.0e}. Raise the budget, or use ntkit.spectrum."
             )
     return values
+
+
+def _destroying(matrix: Tensor, report: Progress) -> Tensor:
+    """Return the ascending eigenvalues of a float64 matrix, in steps that Ctrl-C can stop."""
+    # `decompose` scales by the diagonal, which in a kernel has the largest entry.
+    if matrix.diagonal().abs().max() < 1e-8 * torch.maximum(matrix.max(), -matrix.min()):
+        return eigvalsh(matrix)
+    return decompose(matrix, 0, matrix[:, :0], report).values.flip(0)

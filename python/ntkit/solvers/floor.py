@@ -42,13 +42,13 @@ class Rounding:
         return max(low, 0) ** 2, high**2
 
 
-def condition_number(largest: float, rounding: Rounding, smallest: Estimate) -> Estimate:
-    """Divide λ_max by λ_min, carrying the intervals of both."""
+def condition_number(largest: float, bounds: tuple[float, float], smallest: Estimate) -> Estimate:
+    """Divide λ_max by λ_min, carrying the intervals of both. `bounds` are those of λ_max."""
 
     def ratio(above: float, below: float) -> float:
         return above / below if below else math.inf
 
-    low, high = rounding.bounds(largest)
+    low, high = bounds
     lower, upper = max(ratio(low, smallest.upper), 1.0), ratio(high, smallest.lower)
     return Estimate(
         ratio(largest, smallest.value), lower, upper, smallest.resolved, smallest.reason

@@ -45,22 +45,22 @@ def methods(
     def iterative(most: int) -> Method:
         return Method(conjugate_gradients(operator, ridge, most, seed, stages.take(0.2)), False)
 
-    by_rows = operator.size**3 / 3 if operator.fits(_ROOM) else math.inf
-    by_side = math.inf
+    by_rows = by_side = math.inf
+    if operator.fits(_ROOM):
+        by_rows = operator.size**2 * operator.entry_cost() / 2 + operator.size**3 / 3
     if ridge > 0 and operator.parameters and side_fits(operator, _ROOM):
         by_side = operator.parameter_gram_cost() + operator.parameters**3 / 3
     if (cost := min(by_rows, by_side)) == math.inf:
         yield iterative(iterations)
         return
-    affordable = int(cost / max(sum(operator.ranks.gather(operator.product_cost())) * columns, 1))
+    affordable = int(cost / max(operator.shared_product_cost() * columns, 1))
     if ridge > 0 and affordable >= _WORTH_TRYING and cost > _QUICK:
         yield iterative(min(iterations, affordable // 2))
 
     if by_side < by_rows:
         matrix = ParameterSide.of(operator, stages.take(0.8)).matrix
     else:
-        stages.take(0.3)
-        matrix = operator.dense()
+        matrix = operator.dense(stages.take(0.3) or False)
     noise = torch.finfo(torch.float64).eps * float(matrix.diagonal().abs().sum())
     cholesky = Cholesky(matrix)
     if all(operator.ranks.gather(cholesky.factorise(-ridge, stages.take(0.8)))):

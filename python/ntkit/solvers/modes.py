@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ntkit.errors import warn
+from ntkit.progress import Progress
 from ntkit.solvers.eigh import eigh
+from ntkit.solvers.tridiagonal import decompose
 
 # The share of a result that rounding may decide without a warning, by the worst-case estimate.
 _UNTOLD = {torch.float32: 1e-2, torch.float64: 1e-5}
+_QUICK_ROWS = 2048  # More are diagonalised in steps, between which Ctrl-C is heard.
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,19 @@ class Modes:
     dtype: torch.dtype  # Of K's entries.
 
     @staticmethod
-    def of(matrix: Tensor, ridge: float) -> "Modes":
-        """Diagonalise K. That takes the memory of four float64 matrices, K's own included."""
-        values, vectors = eigh(matrix.double())
+    def of(matrix: Tensor, ridge: float, report: Progress = None, destroy: bool = False) -> "Modes":
+        """Diagonalise K. That takes the memory of four float64 matrices, K's own included. Pass
+        `destroy` for a contiguous float64 matrix that is no longer needed."""
+        diagonal = matrix.diagonal().clone()
+        if destroy and len(matrix) > _QUICK_ROWS:
+            found = decompose(matrix, len(matrix), matrix[:, :0], report)
+            values, vectors = found.values.flip(0), matrix.copy_(found.vectors.flip(1))
+        else:
+            values, vectors = eigh(matrix.double())
         floor = 0.0
         if len(values):
             solver = torch.finfo(torch.float64).eps * float(values[-1])
-            entries = torch.finfo(matrix.dtype).eps * float(matrix.diagonal().max())
+            entries = torch.finfo(matrix.dtype).eps * float(diagonal.max())
             floor = max((math.sqrt(len(values)) + 8) * max(solver, entries), -2 * float(values[0]))
         return Modes(values.clamp(min=0) + ridge, vectors, floor, matrix.dtype)
 

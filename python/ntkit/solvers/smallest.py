@@ -76,7 +76,8 @@ def condition_number(kernel: Symmetric, *, progress: ProgressOption = None) -> E
         bottom, rounding = smallest(operator, "condition_number", report=Stages(report).take(0.85))
         if bottom.upper == 0:
             return Estimate(math.inf, math.inf, math.inf, True, bottom.reason)
-        return floor.condition_number(*largest(operator, rounding), bottom)
+        top, rounding = largest(operator, rounding)
+        return floor.condition_number(top, rounding.bounds(top), bottom)
 
 
 def largest(operator: Operator, rounding: Rounding) -> tuple[float, Rounding]:
@@ -106,22 +107,21 @@ def smallest(
         if not fits or part.upper <= rounding.bounds(rounding.floor)[1]:
             return part, rounding
     stages = Stages(report)
-    stages.take(0.25)
-    matrix = operator.dense()
+    matrix = operator.dense(stages.take(0.25) or False)
     low, high, rounding = _bracket_of(matrix, operator, in_factors, caller, width, stages.take(1))
-    return estimate_of(low, high, rounding, operator), rounding
+    return _estimate_of(low, high, rounding, operator), rounding
 
 
 def zero(cause: str) -> Estimate:
     return Estimate(0.0, 0.0, 0.0, True, cause)
 
 
-def estimate_of(low: float, high: float, rounding: Rounding, operator: Operator) -> Estimate:
+def _estimate_of(low: float, high: float, rounding: Rounding, operator: Operator) -> Estimate:
     """Widen bounds on the computed matrix's λ_min into an estimate of the exact kernel's."""
     lower, upper = rounding.bounds(low)[0], rounding.bounds(high)[1]
     if low > rounding.floor:
         return Estimate(high, lower, upper, True, "")
-    return Estimate(math.nan, lower, upper, False, _why_hidden(operator, rounding))
+    return Estimate(math.nan, lower, upper, False, why_hidden(operator, rounding))
 
 
 def _from_a_part(operator: Operator, in_factors: float, caller: str) -> tuple[Estimate, Rounding]:
@@ -135,7 +135,7 @@ def _from_a_part(operator: Operator, in_factors: float, caller: str) -> tuple[Es
         f"the float64 kernel needs {format_bytes(_ROOM * 8 * operator.size**2)}, more than the "
         f"memory budget, so the bound comes from {len(indices):,} rows; raise the budget"
     )
-    reason = _why_hidden(operator, rounding) if high <= rounding.floor else reason
+    reason = why_hidden(operator, rounding) if high <= rounding.floor else reason
     return Estimate(math.nan, 0.0, rounding.bounds(high)[1], False, reason), rounding
 
 
@@ -217,7 +217,8 @@ def _narrow(
     return low, max(high, low)
 
 
-def _why_hidden(operator: Operator, rounding: Rounding) -> str:
+def why_hidden(operator: Operator, rounding: Rounding) -> str:
+    """Say why an eigenvalue below the floor is not resolved, and what to do."""
     hidden = f"below the rounding floor, {rounding.floor:.1g}"
     single = operator.factor_dtype == torch.float32
     if single and not operator.is_kernel:

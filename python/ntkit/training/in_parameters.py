@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.parameter_gram import flat_jvp, flat_vjp, parameter_gram
-from ntkit.progress import Progress
+from ntkit.solvers.stages import Stages
 from ntkit.training.linearised import Linearised, modes_of
 
 
@@ -19,11 +19,12 @@ class InParameters(Linearised):
     squares: Tensor  # The diagonal of JᵀJ.
 
     @staticmethod
-    def of(gram: Gram, ridge: float, report: Progress = None) -> "InParameters":
+    def of(gram: Gram, ridge: float, stages: Stages) -> "InParameters":
         train = gram.between(gram.right)
-        matrix, _ = parameter_gram(train, report)
+        matrix, _ = parameter_gram(train, stages.take(0.5))
         squares, test = matrix.diagonal().clone(), None if gram.left is gram.right else gram
-        return InParameters(train, test, modes_of(matrix, ridge, train), ridge, squares)
+        modes = modes_of(matrix, ridge, train, stages.take(0.9))
+        return InParameters(train, test, modes, ridge, squares)
 
     def _pull(self, columns: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         return flat_vjp(self.train, columns.to(dtype)).double()

@@ -15,15 +15,17 @@ from ntkit.kernel.gram import Gram
 from ntkit.kernel.parameter_gram import flat_vjp
 from ntkit.progress import Progress
 from ntkit.solvers.modes import Modes
+from ntkit.solvers.stages import Stages
 
 _GAP = 1000  # A kernel of low rank has no eigenvalue within this factor above the floor.
 _MOST_REFINEMENTS = 8
 _PROBES = 4
 
 
-def modes_of(matrix: Tensor, ridge: float, train: Gram) -> Modes:
-    """Diagonalise K or JᵀJ, with a floor that also allows for the rounding of `train`'s factors."""
-    modes = Modes.of(matrix, ridge)
+def modes_of(matrix: Tensor, ridge: float, train: Gram, report: Progress) -> Modes:
+    """Diagonalise K or JᵀJ, with a floor that also allows for the rounding of `train`'s factors.
+    The matrix is destroyed."""
+    modes = Modes.of(matrix, ridge, report, destroy=True)
     # Rounded factors lift an eigenvalue that is zero to about this.
     lifted = (4 * torch.finfo(train.left.dtype).eps) ** 2 * float((modes.values - ridge).sum())
     return replace(modes, floor=modes.floor + lifted)
@@ -39,10 +41,11 @@ class Linearised:
     ridge: float
 
     @staticmethod
-    def of(gram: Gram, ridge: float, report: Progress = None) -> "Linearised":
+    def of(gram: Gram, ridge: float, stages: Stages) -> "Linearised":
         """Diagonalise the kernel of `gram`'s right side. A different left side is the test set."""
         train = gram.between(gram.right)
-        modes = modes_of(train.dense(progress=report or False), ridge, train)
+        matrix = train.dense(progress=stages.take(0.1) or False)
+        modes = modes_of(matrix, ridge, train, stages.take(0.9))
         return Linearised(train, None if gram.left is gram.right else gram, modes, ridge)
 
     def moves(

@@ -167,7 +167,7 @@ def _outputs(
             f"is {format_bytes(working_budget(operator.device))}. Raise it, or pass steps=None and "
             "a ridge, which works at any size."
         )
-    linearised = diagonalise(problem.gram, ridge, stages.take(0.4))
+    linearised = diagonalise(problem.gram, ridge, stages)
     return _by_modes(problem, linearised, counts, rate, stages)
 
 
@@ -218,7 +218,6 @@ def _by_modes(
     times = 1 if counts is None else counts.numel()
     outputs = start.new_empty(times, len(start), dtype=problem.dtype)
     negligible = _NEGLIGIBLE * problem.size if stable else math.inf
-    stages.take(0.8)  # For the eigenvectors, which have been found.
     doubt, done, report = 0.0, 0, stages.take(1)
     for weights in groups if times else ():
         moves, errors = linearised.moves(weights, residual, counts is None, negligible)
