@@ -58,13 +58,13 @@ class Enclosure:
 
     def log_gain(self, ridge: float) -> Interval:
         """Bound the sum of log(λ + ridge) over the first `rank` eigenvalues."""
-        _, *bounds = self.padded(self.rank)
+        bounds = self.padded(self.rank)[1:]
         ends = _concentrated(*bounds, self.trace[0]), _flattest(*bounds, self.trace[1])
         return log_sum(ends[0], ridge), log_sum(ends[1], ridge)
 
     def norm(self) -> Interval:
         """Bound the Frobenius norm."""
-        _, *bounds = self.padded(self.rank)
+        bounds = self.padded(self.rank)[1:]
         ends = _flattest(*bounds, self.trace[0]), _concentrated(*bounds, self.trace[1])
         return float(np.linalg.norm(ends[0])), float(np.linalg.norm(ends[1]))
 

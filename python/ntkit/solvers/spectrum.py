@@ -222,25 +222,25 @@ def spectrum(
 
 def _unit_columns(targets: Array, operator: Operator) -> Tensor:
     """Check the targets, and return them as float64 columns whose squares sum to 1."""
-    ranks, rows, outputs = (
-        operator.ranks,
-        operator.rows.stop - operator.rows.start,
-        operator.together,
-    )
+    ranks, outputs = operator.ranks, operator.together
+    rows = operator.rows.stop - operator.rows.start
     with ranks.together():
         y = as_tensor(targets, "spectrum", "targets").detach()
         require_finite(y, "spectrum", "targets")
     width = math.prod(y.shape[1:])
-    by_row = all(ranks.gather(y.ndim > 0 and len(y) == rows))
+    by_row = y.ndim > 0 and len(y) == rows
+    by_sample = y.ndim > 1 and (len(y) * outputs, width) == (rows, outputs)
     with ranks.together():
-        if not by_row and not (y.ndim > 1 and (len(y) * outputs, width) == (rows, outputs)):
+        if not (by_row or by_sample):
             more = f", or ({rows // outputs}, {outputs}) by sample and output" * (outputs > 1)
             hint = " If its entries are in the order of the rows, pass targets.reshape(-1)."
             raise NTKValueError(
                 f"spectrum: targets has shape {tuple(y.shape)}, and must be ({rows},) or "
                 f"({rows}, c){more}." + hint * (y.numel() == rows)
             )
-    columns = y.to(operator.device).double().reshape(rows, width if by_row else 1)
+    # On a rank with no rows both may hold, and the others decide.
+    flat = not all(ranks.gather(by_row)) and by_sample
+    columns = y.to(operator.device).double().reshape(rows, 1 if flat else width)
     ranks.require_same(columns.shape[1], "spectrum: targets needs the same columns on every rank.")
     if not (largest := max(ranks.gather(float(columns.abs().max()) if columns.numel() else 0.0))):
         raise NTKValueError("spectrum: targets is all zero, so it has no energy to share out.")
@@ -267,11 +267,8 @@ def _answered(
     stages.take(0.01)
     question = dataclasses.replace(question, in_factors=operator.factor_rounding(question.trace))
     stages.take(0.02)
-    if (
-        k is None
-        or not most
-        or not (found := streamed(question, k, tolerance, most, not fits, stages))
-    ):
+    found = streamed(question, k, tolerance, most, not fits, stages) if k and most else None
+    if k is None or found is None:
         return exact(question, side, stages)
     answer, too_few = found
     _, lower, upper = answer.enclosure.padded(k)

@@ -1,6 +1,5 @@
 """Finds the largest eigenvalues and their eigenvectors."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -94,10 +93,9 @@ def top_pairs(
     tolerance: float | None = None,
     most_products: int | None = None,
     seed: int = 0,
-    callback: Callable[[int], object] | None = None,
     report: Progress = None,
 ) -> RitzPairs:
-    """Find the k largest eigenpairs in float64. `callback` gets each product's vector count."""
+    """Find the k largest eigenpairs in float64."""
     stages = Stages(report)
     if operator.size <= max(256, 10 * k) and operator.fits(5):
         pairs = _from_all(operator.dense(stages.take(0.25) or False), k, stages.take(1))
@@ -122,8 +120,6 @@ def top_pairs(
             def times(vectors: Tensor) -> Tensor:
                 nonlocal left
                 left -= vectors.shape[1]
-                if callback is not None:
-                    callback(vectors.shape[1])
                 stages.take(min(vectors.shape[1] / (4 * block), 0.5))
                 return quick.times(vectors, dtype)
 
