@@ -181,7 +181,9 @@ class Landmarks:
         block.addmm_(crossed.T, crossed, alpha=-1).diagonal().add_(sizes, alpha=self.shift)
         chosen, corner = _pivots(block.cpu(), (_NOISE * self.shift * sizes).cpu(), wanted)
         if ranks.size > 1:  # Rounding may differ between devices.
-            chosen, corner = ranks.gather(None if ranks.rank else (chosen, corner))[0] or ()
+            chosen = ranks.gather(chosen)[0]
+            own = corner.new_zeros(len(chosen), len(chosen)) if ranks.rank else corner
+            corner = ranks.from_first(own) if len(chosen) else own
         del block
         if not len(chosen):
             self.exhausted = True

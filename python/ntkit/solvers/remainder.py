@@ -85,8 +85,9 @@ def ratio(
     # products for each, not three. The start's component is √ρ times a standard normal number.
     start = operator.random(1, landmarks.draw_seed())
     current = weighed(operator.vjp(start.to(dtype)).double(), 0.5)
-    previous, diagonal, lengths = torch.zeros_like(current), [], []
-    found = Ratio(0.0, math.inf)
+    previous, found = torch.zeros_like(current), Ratio(0.0, math.inf)
+    diagonal: list[float] = []
+    lengths: list[float] = []
     for step in range(_MOST_STEPS + 1):
         outside = landmarks.outside(current)
         square = float(operator.ranks.from_first((current * outside).sum()))
@@ -111,9 +112,8 @@ def ratio(
 def _extremes(diagonal: Floats, lengths: Floats, risk: float) -> tuple[float, float]:
     """Return the largest Ritz value, and the ρ above it at which √ρ |g| p(ρ) reaches 1, for the
     size |g| that a standard normal number exceeds but for the `risk`."""
-    roots = diagonal
-    if len(diagonal):
-        roots = np.linalg.eigvalsh(np.diag(diagonal) + np.diag(lengths[1:-1], -1))
+    matrix = np.diag(diagonal) + np.diag(lengths[1:-1], -1)
+    roots = np.linalg.eigvalsh(matrix) if len(diagonal) else diagonal
     least = float(roots.max(initial=0.0))
     goal = np.log(lengths).sum() - math.log(risk * math.sqrt(math.pi / 2))
     low, high = -200.0, 200.0  # Logarithms of ρ − least.

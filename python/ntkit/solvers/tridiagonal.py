@@ -78,8 +78,8 @@ def _on_host(matrix: Tensor, count: int, columns: Tensor, report: Progress) -> D
         rest = _reflect(matrix, factors, columns.clone(), back=False)
         along = vectors.T @ rest
         if count < rows:
-            rest = rest.addmm_(vectors, along, alpha=-1).numpy()
-            squares = torch.from_numpy(_squares(diagonal, beside, values, rest))
+            rest.addmm_(vectors, along, alpha=-1)
+            squares = torch.from_numpy(_squares(diagonal, beside, values, rest.numpy()))
             squares[count] += squares[:count].sum()
         squares[:count] = along.square().sum(1)
     vectors = _reflect(matrix, factors, vectors, back=True)
