@@ -19,7 +19,7 @@ _QUICK = 2e9  # Operations of products that are too few to be worth saving.
 # A start goes on to a gap in the spectrum that is wider than E's norm. That is taken as so many
 # times E's trace over the number of landmarks, and at most as this share of the k-th value.
 _NORM, _WIDEST_GAP = 100, 0.2
-_WIDTH = 2  # At a predicted width of so many times the tolerance, the residuals just meet it.
+_WIDTH = 5  # At a predicted width of so many times the tolerance, the residuals just meet it.
 _ROUNDING = 1e-4  # Of the smallest value that matters.
 
 
