@@ -49,7 +49,7 @@ def _draw_eigenvalues(axes: Axes, curves: Sequence[Curve]) -> None:
             ends = (1, len(curve.values))
             axes.plot(ends, [curve.floor] * 2, color=colour, linestyle=":", label=label)
     title = "Eigenvalues" if count == rows else f"The {count:,} largest of {rows:,} eigenvalues"
-    axes.set(title=f"{title}, with their bounds as a band", xscale="log", yscale="log")
+    axes.set(title=f"{title}, with bounds", xscale="log", yscale="log")
     axes.set_xlim(0.8, 1.25 * count)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 0.08), edgecolor="none")
 

@@ -125,7 +125,7 @@ def study(
     own, lower, upper = (t.cpu().numpy() for t in (found.values, found.lower, found.upper))
     settled = int(np.cumprod(upper - lower <= _TOLERANCE * lower).sum())
     if found.route == "landmarks" and settled < count:
-        say(f"{name}: the first {settled:,} are within 1%, and the rest within the band")
+        say(f"{name}: within 1% up to rank {settled:,}; the band shows the bounds beyond")
     # A float64 sum over many rows is taken in blocks, so its rounding does not grow with them.
     size = rows if found.route == "dense" else count
     rounding = Rounding.of(size, float(own[0]), trace, EPS, operator.factor_rounding(trace))
