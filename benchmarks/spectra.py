@@ -111,31 +111,18 @@ def product(dtype: torch.dtype) -> Iterator[Row]:
     yield from judged("the same: share of the best GEMM rate", dtype, 0.6, ratios, seconds)
 
 
-def _matrix_free_here(n: int, pairs: int) -> dict[str, float]:
+def _product_here(n: int) -> dict[str, float]:
     net, x = rivals.network(torch.float32), ntkit.grid(512, 512)[:: 512 * 512 // n][:n]
     ntkit.Kernel(net, x[:64]) @ torch.ones(64)
     before, kernel = resident_bytes(), ntkit.Kernel(net, x)
     one = {"product": partial(kernel.__matmul__, torch.randn(n))}
-    figures = median_seconds(one, rounds=7) | {"bytes": resident_bytes(peak=True) - before}
-    if pairs:
-        start = time.perf_counter()
-        found = ntkit.top_eigenpairs(kernel, pairs)
-        figures |= {"top": time.perf_counter() - start, "resident": resident_bytes(peak=True)}
-        residuals = (kernel @ found.vectors - found.vectors * found.values).norm(dim=0)
-        if not (residuals <= 1e-3 * found.values).all():
-            raise ValueError(f"the residuals are {residuals / found.values}")
-    return figures
+    return median_seconds(one, rounds=7) | {"bytes": resident_bytes(peak=True) - before}
 
 
 def image(dtype: torch.dtype) -> Iterator[Row]:
     if dtype != torch.float32:
         return
-    tenth = in_a_new_process(_matrix_free_here, 512 * 512 // 10, 0)
-    whole = in_a_new_process(_matrix_free_here, 512 * 512, 16)
-    ratios = {"MLP": whole["top"] / whole["product"]}
-    yield from judged("top 16 of 512 × 512: time, in products", dtype, 120, ratios, whole, True)
-    ratios = {"MLP": whole["resident"] / 1e9}
-    yield from judged("the same: resident GB", dtype, 4, ratios, whole, True)
+    tenth, whole = (in_a_new_process(_product_here, n) for n in (512 * 512 // 10, 512 * 512))
     ratios = {
         "time": whole["product"] / tenth["product"],
         "memory": whole["bytes"] / tenth["bytes"],

@@ -82,20 +82,27 @@ def against_dense(dtype: torch.dtype, side: int = 128) -> Iterator[Row]:
     yield from judged(measure, dtype, 1, {"MLP": 100 * error}, raw, True)
 
 
-def sixteen(dtype: torch.dtype, side: int = 512) -> Iterator[Row]:
-    if dtype != torch.float32:
-        return
-    kernel = ntkit.Kernel(rivals.network(dtype), ntkit.grid(side, side))
-    seconds, start = {"product": _product_seconds(kernel)}, time.perf_counter()
+def _sixteen_here(side: int) -> dict[str, float]:
+    kernel = ntkit.Kernel(rivals.network(torch.float32), ntkit.grid(side, side))
+    figures, start = {"product": _product_seconds(kernel)}, time.perf_counter()
     found = ntkit.top_eigenpairs(kernel, 16)
-    seconds["top"] = time.perf_counter() - start
+    figures |= {"top": time.perf_counter() - start, "resident": resident_bytes(peak=True)}
     residuals = (kernel @ found.vectors - found.vectors * found.values).norm(dim=0)
     if not (residuals <= 1e-3 * found.values).all():
         raise ValueError(f"the residuals are {residuals / found.values}")
+    return figures
+
+
+def sixteen(dtype: torch.dtype, side: int = 512) -> Iterator[Row]:
+    if dtype != torch.float32:
+        return
+    figures = in_a_new_process(_sixteen_here, side)
     measure = f"top 16 pairs of {side} × {side}: time, in products"
     yield from judged(
-        measure, dtype, 60, {"MLP": seconds["top"] / seconds["product"]}, seconds, True
+        measure, dtype, 60, {"MLP": figures["top"] / figures["product"]}, figures, True
     )
+    ratios = {"MLP": figures["resident"] / 1e9}
+    yield from judged("the same: resident GB", dtype, 4, ratios, figures, True)
 
 
 def without_eigh(dtype: torch.dtype, side: int = 64) -> Iterator[Row]:

@@ -49,7 +49,8 @@ def torchrun(*arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": loopback}
+    path = os.pathsep.join(filter(None, (str(ROOT / "tests"), os.environ.get("PYTHONPATH"))))
+    environment = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": loopback}
     return subprocess.run(
         [*launcher, *arguments], capture_output=True, text=True, env=environment, timeout=600
     )

@@ -9,6 +9,7 @@ from torch import distributed
 
 import ntkit
 import wild_zoo
+from ntkit.solvers.operators import as_operator
 from oracle import assert_close, points
 
 distributed.init_process_group("gloo")
@@ -42,6 +43,8 @@ def compare(model, x, cut, route, outputs="matrix"):
         assert found.alignment().lower <= expected.alignment().value <= found.alignment().upper
     whole = ntkit.Kernel(model, x, outputs=outputs)
     assert torch.equal(ntkit.select(shard, 12), ntkit.select(whole, 12))
+    some = torch.arange(len(matrix)).view(-1, each)[::7].flatten()
+    assert_close(as_operator(shard, "test").block(some, square=True), matrix[some][:, some])
     with EAGER:
         assert_close(ntkit.top_eigenpairs(shard, 3).values, expected.values[:3], 1e-9)
         edges, counts, errors, _ = ntkit.spectral_density(shard, steps=6, probes=2)

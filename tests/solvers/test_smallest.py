@@ -132,8 +132,7 @@ def test_a_tolerance_is_a_share(tolerance):
 
 @pytest.mark.parametrize("budget", [1e9, 3e4])
 def test_the_distance_between_two_jacobians_is_that_of_autograd(budget):
-    """With no biases, nothing is left to probes."""
-    nets = [ntkit.MLP([2, 9, 7, 2], s=2.0, bias=False, dtype=torch.float64) for _ in range(2)]
+    nets = [ntkit.MLP([2, 9, 7, 2], s=2.0, dtype=torch.float64) for _ in range(2)]
     nets[1].layers[1].weight.data *= 1 + 1e-9 * points(7, 9)
     x = points(150, 2)
     one, other = (oracle.jacobian(net, x, list(net.parameters())) for net in nets)

@@ -15,8 +15,8 @@ from torch import nn
 import ntkit
 import oracle
 import wild_zoo
+from ntkit.solvers import lapack, streamed
 from ntkit.solvers import spectrum as module
-from ntkit.solvers import streamed
 from ntkit.solvers.tridiagonal import decompose
 from oracle import assert_close, points
 from tools import ROOT, run, torchrun
@@ -262,6 +262,49 @@ def test_the_tridiagonal_solver_on_repeated_values(count):
     assert found.squares.sum() == pytest.approx(float(expected.sum()))
 
 
+@pytest.mark.parametrize("rows", [205, 400])
+def test_all_vectors_of_a_few_values_that_repeat_many_times(rows):
+    """LAPACK's dstemr does not converge on some of these."""
+    for seed in range(4):
+        basis = torch.linalg.qr(points(rows, rows // 2, seed=seed))[0]
+        root = points(5, 5, seed=seed)
+        for matrix in (basis @ basis.T, torch.kron(root @ root.T, torch.eye(rows // 5))):
+            found = ntkit.spectrum(matrix, vectors=rows)
+            assert_close((found.vectors * found.values) @ found.vectors.T, matrix)
+
+
+def test_the_tridiagonal_solver_on_a_tiny_diagonal_and_any_layout():
+    matrix = (points(140, 140) + points(140, 140).T).fill_diagonal_(1e-310)
+    expected, spaced = torch.linalg.eigvalsh(matrix), matrix.repeat_interleave(2, 1)[:, ::2]
+    assert_close(ntkit.eigenvalues(matrix), expected)
+    assert_close(ntkit.top_eigenpairs(matrix, 3).values, expected.flip(0)[:3])
+    for layout in (spaced, matrix.clone().T):
+        assert_close(decompose(layout, 0, matrix[:, :0], None).values, expected.flip(0))
+
+
+def test_lapack_is_not_handed_what_it_would_misread():
+    values = np.arange(4.0)
+    lapack.call("dscal", np.int64(2), np.float64(3), values, 2)
+    assert values.tolist() == [0, 1, 6, 3]
+    for array in (values.astype(np.float32), values[::2]):
+        with pytest.raises(TypeError, match="contiguous float64"):
+            lapack.call("dscal", 2, 3.0, array, 1)
+    with pytest.raises(ValueError, match="longer"):
+        lapack.call("dscal", 2, 3.0, values)
+    with pytest.raises(ntkit.NTKError, match="dpotrf"):
+        lapack.iterate("dpotrf", "L", 1, -np.ones(1), 1)
+
+
+@pytest.mark.parametrize("entries", [1, 1000])
+def test_rounding_that_is_the_same_in_every_row(entries):
+    """The error of 0.1 in float32 has rank one, and random probes often see too little of that."""
+    table = nn.Embedding(entries, 1) if entries > 1 else nn.Linear(1, 1)
+    for rows in range(20, 50):
+        x = torch.zeros(rows, 1, dtype=torch.int64 if entries > 1 else F32)
+        found = ntkit.spectrum(ntkit.Kernel(lambda x: 0.1 * table(x), x), 1)
+        assert found.lower[0] <= rows / 100 <= found.upper[0] <= (1 + 1e-5) * found.lower[0]
+
+
 @pytest.mark.parametrize("route", ["dense", "parameters", "landmarks"])
 def test_progress_rises_and_ctrl_c_stops(route, request):
     if route == "landmarks":
@@ -347,6 +390,7 @@ def test_the_plot_makes_its_own_figure():
         (lambda k: ntkit.spectrum(k, targets=torch.zeros(3)), "all zero"),
         (lambda k: ntkit.spectrum(k, targets=[1, math.nan, 1]), "NaN in row 1"),
         (lambda k: ntkit.spectrum(-k), "eigenvalue -1.*no kernel"),
+        (lambda k: ntkit.spectrum(nn.Linear(3, 1), k), r"not a model.*Kernel\(model, x\)"),
         (lambda k: ntkit.spectrum(k[:0, :0]), "no rows"),
         (lambda k: ntkit.spectrum(k).alignment(), "needs the targets"),
         (lambda k: ntkit.spectrum(k).logdet(-1), "ridge must be"),

@@ -20,8 +20,8 @@ from ntkit.kernel.sensitivity import Recipe
 from ntkit.memory import chosen_budget
 
 _CPU_BYTES, _ACCELERATOR_BYTES = 2**26, 2**29  # Of the float64 factors of a few samples.
-# The distance is exact for weights, and seen through a few probes for other parameters.
 _SAFETY = 1.5
+_DOUBT = 6  # On top of that, for the parameters whose distance is seen through a few probes.
 _PLAUSIBLE = 1e4  # In units of ε ‖J‖.
 
 
@@ -61,4 +61,4 @@ def _measured(gram: Gram, recipe: Recipe) -> float:
     wide: Jacobian = recipe.widened(gram)
     if wide is gram.left:
         return recipe.jacobian_error(gram)
-    return _SAFETY * frobenius_distance(gram.left, wide, gram.backend)
+    return _SAFETY * frobenius_distance(gram.left, wide, gram.backend, _DOUBT)

@@ -12,9 +12,7 @@ from ntkit.solvers.operators import Symmetric, as_operator
 from ntkit.solvers.parameter_side import ParameterSide, side_fits
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.stages import Stages
-from ntkit.solvers.tridiagonal import decompose
-
-_SOLVER = 3  # The eigenvalues of n rows take as long as so many times n³ operations of a product.
+from ntkit.solvers.tridiagonal import VALUES_COST, decompose
 
 
 def eigenvalues(kernel: Symmetric, *, progress: ProgressOption = None) -> Any:
@@ -39,14 +37,14 @@ def eigenvalues(kernel: Symmetric, *, progress: ProgressOption = None) -> Any:
 def _side_is_better(operator: Operator) -> bool:
     if operator.parameters is None or not side_fits(operator, 2):
         return False
-    saved = _SOLVER * (operator.size**3 - operator.parameters**3)
+    saved = VALUES_COST * (operator.size**3 - operator.parameters**3)
     return not operator.fits(2) or operator.parameter_gram_cost() < saved
 
 
 def _from_parameters(operator: Operator, stages: Stages) -> Tensor:
     assert operator.parameters is not None
     adding = operator.parameter_gram_cost()
-    heard = stages.take(adding / (adding + _SOLVER * operator.parameters**3))
+    heard = stages.take(adding / (adding + VALUES_COST * operator.parameters**3))
     matrix = ParameterSide.of(operator, heard).matrix
     with operator.ranks.together():
         values = _destroying(matrix, stages.take(1))
@@ -82,7 +80,4 @@ def _from_rows(operator: Operator, stages: Stages) -> Tensor:
 
 def _destroying(matrix: Tensor, report: Progress) -> Tensor:
     """Return the ascending eigenvalues of a float64 matrix, in steps that Ctrl-C can stop."""
-    # `decompose` scales by the diagonal, which in a kernel has the largest entry.
-    if matrix.diagonal().abs().max() < 1e-8 * torch.maximum(matrix.max(), -matrix.min()):
-        return eigvalsh(matrix)
     return decompose(matrix, 0, matrix[:, :0], report).values.flip(0)

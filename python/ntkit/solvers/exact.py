@@ -13,9 +13,8 @@ from ntkit.solvers.parameter_side import ParameterSide
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.routes import Answer, Question, completed
 from ntkit.solvers.stages import Stages
-from ntkit.solvers.tridiagonal import Decomposition, decompose, matrices_needed
+from ntkit.solvers.tridiagonal import VALUES_COST, Decomposition, decompose, matrices_needed
 
-_SOLVER = 3  # The eigenvalues of n rows take as long as so many times n³ operations of a product.
 _WHILE_ADDING = 1.6  # Matrices of JᵀJ's size that adding it up takes.
 _TANGENTS = 16  # Eigenvectors that are taken through J at a time.
 
@@ -30,7 +29,7 @@ def exact_plan(question: Question) -> tuple[float, float, bool]:
         held = matrices_needed(size, min(question.vectors, size), columns)
         held = max(held, _WHILE_ADDING if side else 3 * (operator.ranks.size > 1))
         forming = operator.parameter_gram_cost() if side else rows**2 * operator.entry_cost() / 2
-        plans.append((forming + _SOLVER * size**3, 8 * held * size**2, side))
+        plans.append((forming + VALUES_COST * size**3, 8 * held * size**2, side))
     return min(plans, key=lambda plan: (max(plan[1], budget), plan))
 
 
@@ -53,7 +52,8 @@ def _from_rows(question: Question, stages: Stages) -> Answer:
     if not operator.is_kernel and values[-1] < -rounding.in_sums:
         raise NTKValueError(
             f"spectrum: the matrix has the eigenvalue {values[-1]:.3g}, which rounding cannot "
-            "explain, so it is no kernel. Use ntkit.eigenvalues."
+            "explain, so it is no kernel. Use ntkit.eigenvalues, or if it was computed in float32, "
+            "pass it in that dtype."
         )
     enclosure = _enclosure(question, found.values, rounding, entries / (trace or 1))
     quotient = float(found.values @ found.squares)
@@ -64,7 +64,7 @@ def _from_rows(question: Question, stages: Stages) -> Answer:
 def _from_parameters(question: Question, stages: Stages) -> Answer:
     operator, size = question.operator, question.rank
     adding = operator.parameter_gram_cost()
-    side = ParameterSide.of(operator, stages.take(0.95 * adding / (adding + _SOLVER * size**3)))
+    side = ParameterSide.of(operator, stages.take(0.95 * adding / (adding + VALUES_COST * size**3)))
     pulled = side.matrix[:, :0]
     if question.targets.shape[1]:
         pulled = operator.vjp(question.targets)

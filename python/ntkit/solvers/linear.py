@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ntkit.arrays import Array, as_tensor, like, require_finite
+from ntkit.arrays import Array, like
 from ntkit.errors import NTKValueError, require_count, require_number, warn
 from ntkit.progress import Progress, ProgressOption, reporting, share_of
 from ntkit.solvers.methods import Method, methods
-from ntkit.solvers.operators import Symmetric, as_operator
+from ntkit.solvers.operators import Symmetric, as_columns, as_operator
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.stages import Stages
 
@@ -67,9 +67,7 @@ def solve(
         require_number("solve", "tolerance", 1 if tolerance is None else tolerance)
         require_count("solve", "max_iterations", max_iterations)
         require_count("solve", "seed", seed, least=0)
-        given = as_tensor(y, "solve", "y").detach()
-        require_finite(given, "solve", "y")
-    targets = _as_columns(given, operator)
+    given, targets = as_columns(y, operator, "solve", "y")
     settings = given.shape[1:], targets.shape[1], ridge, tolerance, max_iterations, seed
     operator.ranks.require_same(
         settings, "solve: every rank must pass the same arguments and columns."
@@ -100,25 +98,6 @@ def solve(
             f"solution by about {doubt:.0e} of its size. Raise the ridge."
         )
     return Solution(like(result.reshape(given.shape), y), residual, converged)
-
-
-def _as_columns(y: Tensor, operator: Operator) -> Tensor:
-    """Return y as (rows, systems), or raise."""
-    rows, outputs = operator.rows.stop - operator.rows.start, operator.together
-    columns = y.ndim in (1, 2) and len(y) == rows
-    by_sample = y.ndim > 1 and (len(y) * outputs, math.prod(y.shape[1:])) == (rows, outputs)
-    # On a rank with no rows both may hold, and the others decide.
-    if all(operator.ranks.gather(columns)):
-        return y if y.ndim == 2 else y[:, None]
-    with operator.ranks.together():
-        if not (by_sample or columns):
-            more = f", or ({rows // outputs}, {outputs}) by sample and output" * (outputs > 1)
-            hint = " If its entries are in the order of the rows, pass y.reshape(-1)."
-            raise NTKValueError(
-                f"solve: y has shape {tuple(y.shape)}, and must be ({rows},) or ({rows}, k){more}."
-                + hint * (y.numel() == rows)
-            )
-    return y.reshape(rows, 1) if by_sample else y.reshape(rows, math.prod(y.shape[1:]))
 
 
 def _solved(

@@ -1,5 +1,6 @@
 """Presents a user's matrix or `Kernel` as an `Operator`."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ntkit.arrays import FLOATS, Array, as_tensor, like, require_finite
-from ntkit.errors import NTKValueError
+from ntkit.errors import NTKTypeError, NTKValueError
 from ntkit.full_precision import ordinary_torch
 from ntkit.kernel import parameter_gram, subset
 from ntkit.kernel.factor_rounding import factor_rounding
@@ -146,9 +147,11 @@ class _KernelOperator(Operator):
         return max(self.ranks.gather(float(diagonal.max()) if len(diagonal) else 0.0))
 
     def block(self, indices: Tensor, square: bool = False) -> Tensor:
+        if square:  # Each rank has the parameters that its own rows need, and may lack others.
+            part = self.part(indices)[0]
+            return part.whole(part.dense(False))
         chosen = self._gram.left.take(indices[:: self.together] // self.together)
-        gram = self._gram.between(chosen if square else self._gram.left, chosen)
-        return gram.at(torch.float64).dense(progress=False)
+        return self._gram.between(self._gram.left, chosen).at(torch.float64).dense(progress=False)
 
     def singular(self) -> str | None:
         return why_singular(self._gram, self._state.recipe)
@@ -210,6 +213,11 @@ def as_operator(given: Symmetric, caller: str, any_size: bool = False) -> Operat
     one that is empty, or whose entries cannot be squared in float64."""
     if isinstance(given, Kernel):
         operator: Operator = _KernelOperator(state_of(given))
+    elif callable(given):
+        raise NTKTypeError(
+            f"{caller}: it takes a Kernel or a matrix, not a model ({type(given).__name__}). Pass "
+            "ntkit.Kernel(model, x)."
+        )
     else:
         operator = _MatrixOperator(checked_matrix(given, caller, copies=0), given)
     if any_size:
@@ -222,6 +230,27 @@ def as_operator(given: Symmetric, caller: str, any_size: bool = False) -> Operat
             f"{caller}: entries of size {size:.0e} have squares beyond float64. Rescale it."
         )
     return operator
+
+
+def as_columns(given: Array, operator: Operator, caller: str, name: str) -> tuple[Tensor, Tensor]:
+    """Check a user's targets, and return them as they are shaped and as (this rank's rows, k)."""
+    rows, outputs = operator.rows.stop - operator.rows.start, operator.together
+    with operator.ranks.together():
+        y = as_tensor(given, caller, name).detach()
+        require_finite(y, caller, name)
+    width, by_row = math.prod(y.shape[1:]), y.ndim in (1, 2) and len(y) == rows
+    by_sample = y.ndim > 1 and (len(y) * outputs, width) == (rows, outputs)
+    with operator.ranks.together():
+        if not (by_row or by_sample):
+            more = f", or ({rows // outputs}, {outputs}) by sample and output" * (outputs > 1)
+            hint = f" If its entries are in the order of the rows, pass {name}.reshape(-1)."
+            raise NTKValueError(
+                f"{caller}: {name} has shape {tuple(y.shape)}, and must be ({rows},) or "
+                f"({rows}, k){more}." + hint * (y.numel() == rows)
+            )
+    # On a rank with no rows both may hold, and the others decide.
+    flat = not all(operator.ranks.gather(by_row)) and by_sample
+    return y, y.reshape(rows, 1 if flat else width)
 
 
 def checked_matrix(given: object, caller: str, copies: int) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ntkit.arrays import Array, as_tensor, require_finite
+from ntkit.arrays import Array
 from ntkit.errors import NTKMemoryError, NTKValueError, require_count, require_number, warn
 from ntkit.full_precision import ordinary_torch
 from ntkit.memory import format_bytes, require_memory
@@ -19,7 +19,7 @@ from ntkit.solvers.enclosure import EPS, Enclosure, Floats, Interval, entropy, l
 from ntkit.solvers.exact import exact, exact_plan
 from ntkit.solvers.floor import Estimate
 from ntkit.solvers.landmarks import most_landmarks
-from ntkit.solvers.operators import Symmetric, as_operator
+from ntkit.solvers.operators import Symmetric, as_columns, as_operator
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.routes import Answer, Question
 from ntkit.solvers.stages import Stages
@@ -222,25 +222,8 @@ def spectrum(
 
 def _unit_columns(targets: Array, operator: Operator) -> Tensor:
     """Check the targets, and return them as float64 columns whose squares sum to 1."""
-    ranks, outputs = operator.ranks, operator.together
-    rows = operator.rows.stop - operator.rows.start
-    with ranks.together():
-        y = as_tensor(targets, "spectrum", "targets").detach()
-        require_finite(y, "spectrum", "targets")
-    width = math.prod(y.shape[1:])
-    by_row = y.ndim > 0 and len(y) == rows
-    by_sample = y.ndim > 1 and (len(y) * outputs, width) == (rows, outputs)
-    with ranks.together():
-        if not (by_row or by_sample):
-            more = f", or ({rows // outputs}, {outputs}) by sample and output" * (outputs > 1)
-            hint = " If its entries are in the order of the rows, pass targets.reshape(-1)."
-            raise NTKValueError(
-                f"spectrum: targets has shape {tuple(y.shape)}, and must be ({rows},) or "
-                f"({rows}, c){more}." + hint * (y.numel() == rows)
-            )
-    # On a rank with no rows both may hold, and the others decide.
-    flat = not all(ranks.gather(by_row)) and by_sample
-    columns = y.to(operator.device).double().reshape(rows, 1 if flat else width)
+    ranks, (_, columns) = operator.ranks, as_columns(targets, operator, "spectrum", "targets")
+    columns = columns.to(operator.device, torch.float64)
     ranks.require_same(columns.shape[1], "spectrum: targets needs the same columns on every rank.")
     if not (largest := max(ranks.gather(float(columns.abs().max()) if columns.numel() else 0.0))):
         raise NTKValueError("spectrum: targets is all zero, so it has no energy to share out.")
@@ -272,10 +255,10 @@ def _answered(
         return exact(question, side, stages)
     answer, too_few = found
     _, lower, upper = answer.enclosure.padded(k)
-    if too_few and (settled := int(np.cumprod(upper - lower <= tolerance * lower).sum())) < k:
+    if too_few and (wide := int((upper - lower > tolerance * lower).sum())):
         warn(
-            f"spectrum: with {too_few:,} landmarks, only the first {settled:,} of the {k:,} values "
-            f"are within the tolerance, {tolerance:g}. The bounds hold for all. To narrow them, "
+            f"spectrum: with {too_few:,} landmarks, {wide:,} of the {k:,} intervals stayed wider "
+            f"than the tolerance, {tolerance:g}. The bounds hold for all. To narrow them, "
             f"raise {'the memory budget' if too_few == room else 'max_landmarks'}."
         )
     return answer

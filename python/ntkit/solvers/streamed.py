@@ -16,6 +16,7 @@ from ntkit.solvers.protocol import Operator
 from ntkit.solvers.remainder import Room, ratio
 from ntkit.solvers.routes import Answer, Question, completed
 from ntkit.solvers.stages import Stages
+from ntkit.solvers.tridiagonal import VECTORS_COST
 
 RISK = 1e-6  # The probability that a call's upper bounds do not hold.
 
@@ -26,13 +27,12 @@ _LEAST_GROWTH, _MOST_GROWTH = 1.05, 2.0
 _LAST_GROWTH = 1.12  # A larger stage leaves holes between its candidates, so it stops short.
 _POOL = 0.6  # The fewest candidates of a stage, as a share of the landmarks so far.
 _ROUNDING_SHARE = 0.02  # Of the width, for the rounding of the pass.
-_SOLVER = 8  # The eigenvectors of n rows take as long as so many times n³ operations of a product.
 _RETRIES = 4
 
 
 def pass_cost(operator: Operator, count: int) -> float:
     """Return the operations that choosing so many landmarks and one pass over the rows take."""
-    return operator.size * count * (operator.entry_cost() + count) + 2 * _SOLVER * count**3
+    return operator.size * count * (operator.entry_cost() + count) + 2 * VECTORS_COST * count**3
 
 
 def affordable(operator: Operator, operations: float) -> int:

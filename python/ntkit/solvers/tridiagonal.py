@@ -12,17 +12,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ntkit.errors import NTKRuntimeError
 from ntkit.memory import require_memory
 from ntkit.progress import Progress
 from ntkit.solvers.eigh import eigh, eigvalsh, solver_device
-from ntkit.solvers.lapack import call
+from ntkit.solvers.lapack import call, iterate
 
 Floats: TypeAlias = NDArray[np.float64]
+
+# For n rows, each takes as long as so many times n³ operations of a product.
+VALUES_COST, VECTORS_COST = 3, 8
 
 _SMALL = 128  # Rows for which a whole eigendecomposition is as quick.
 _PANEL, _REFLECTORS = 32, 128
 _FEW = 1 / 12  # Up to this share of the eigenvectors, inverse iteration is the quicker way.
+_MOST_DIVIDED_ROWS = 46_000  # Beyond, divide and conquer's workspace cannot be counted in 32 bits.
 
 
 class Decomposition(NamedTuple):
@@ -39,7 +42,7 @@ def matrices_needed(rows: int, vectors: int, columns: int) -> float:
 
 
 def decompose(matrix: Tensor, vectors: int, columns: Tensor, report: Progress) -> Decomposition:
-    """Diagonalise a symmetric, contiguous float64 matrix, which is destroyed. `columns` is
+    """Diagonalise a symmetric float64 matrix, which is destroyed. `columns` is
     (rows, any number)."""
     rows, device = len(matrix), matrix.device
     if rows <= _SMALL or solver_device(rows, matrix.dtype, device, 0).type != "cpu":
@@ -52,17 +55,17 @@ def decompose(matrix: Tensor, vectors: int, columns: Tensor, report: Progress) -
         size = int(8 * rows**2 * matrices_needed(rows, vectors, columns.shape[1]))
         what = f"ntk: diagonalising {rows:,} rows on the host, as {device} has no room,"
         require_memory(size, torch.device("cpu"), what, "Lower the memory budget.")
-    found = _on_host(matrix.cpu(), vectors, columns.cpu(), report)
+    found = _on_host(matrix.cpu().contiguous(), vectors, columns.cpu(), report)
     return Decomposition(*(tensor.to(device) for tensor in found))
 
 
 def _on_host(matrix: Tensor, count: int, columns: Tensor, report: Progress) -> Decomposition:
     from scipy.linalg import eigh_tridiagonal
 
-    rows, scale = len(matrix), float(matrix.diagonal().abs().max()) or 1.0
+    rows, scale = len(matrix), max(abs(float(end)) for end in matrix.aminmax()) or 1.0
     diagonal, beside, factors = _reduce(matrix.div_(scale).numpy(), report)
     if count > _FEW * rows:
-        values, every = eigh_tridiagonal(diagonal, beside)
+        values, every = _all_pairs(diagonal, beside)
         vectors = torch.from_numpy(every[:, rows - count :]).flip(1)
         del every
     else:
@@ -103,6 +106,21 @@ def _reduce(a: Floats, report: Progress) -> tuple[Floats, Floats, Floats]:
     return a.diagonal().copy(), beside[:-1], factors[:-1]
 
 
+def _all_pairs(diagonal: Floats, beside: Floats) -> tuple[Floats, Floats]:
+    """Return T's ascending eigenvalues and its eigenvectors, by divide and conquer. SciPy's own
+    choice before 1.16 does not converge on many repeated eigenvalues."""
+    from scipy.linalg import eigh_tridiagonal
+
+    if (rows := len(diagonal)) > _MOST_DIVIDED_ROWS:
+        values, vectors = eigh_tridiagonal(diagonal, beside, lapack_driver="stemr")
+        return values, vectors
+    values, vectors = diagonal.copy(), np.zeros((rows, rows), order="F")
+    work, indices = np.empty(rows**2 + 4 * rows + 1), np.empty(5 * rows + 3)
+    spaces = work, len(work), indices, len(indices)
+    iterate("dstedc", "I", rows, values, beside.copy(), vectors, rows, *spaces)
+    return values, vectors
+
+
 def _reflect(matrix: Tensor, factors: Floats, columns: Tensor, back: bool) -> Tensor:
     """Multiply the columns in place by Qᵀ, or if `back` by Q."""
     firsts = range(0, len(factors) if columns.shape[1] else 0, _REFLECTORS)
@@ -124,11 +142,9 @@ def _squares(diagonal: Floats, beside: Floats, values: Floats, columns: Floats) 
 
     rows, shift = len(diagonal), 1e-3 * (np.abs(values).max() or 1.0) - values[0]
     pivots, multipliers, _ = dpttrf(diagonal + shift, beside)
-    own, unused, status = np.sqrt(pivots), np.zeros(1), np.zeros(1)
+    own, unused = np.sqrt(pivots), np.zeros(1)
     rotated = np.array(columns, order="F")
     sizes, bidiagonal = (rows, 0, 0, columns.shape[1]), (own, multipliers * own[:-1])
     arrays = unused, 1, unused, 1, rotated, rows, np.zeros(4 * rows)
-    call("dbdsqr", "L", *sizes, *bidiagonal, *arrays, status)
-    if status.view(np.int64).any():
-        raise NTKRuntimeError("spectrum: LAPACK's QR iteration did not converge.")
+    iterate("dbdsqr", "L", *sizes, *bidiagonal, *arrays)
     return np.square(rotated).sum(1)

@@ -22,12 +22,12 @@ from ntkit.solvers.operators import kernel_operator
 from ntkit.solvers.parameter_side import side_fits
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.stages import Stages
+from ntkit.solvers.tridiagonal import VECTORS_COST
 from ntkit.training.in_parameters import InParameters
 from ntkit.training.linearised import Linearised
 from ntkit.training.regression import regress
 
 _MATRICES = 4  # K, its eigenvectors and LAPACK's workspace.
-_EIGH = 8  # The eigenvectors of n rows take as long as so many times n³ operations of a product.
 _QUICK_ROWS = 8192  # Beyond this they take minutes, and a factorisation is tried first.
 _FACTORS_SHARE = 1 / 6  # Of the budget, for each side's factors, if K's eigenvectors do not fit.
 _NEGLIGIBLE = 1e-9
@@ -151,7 +151,7 @@ def _outputs(
     operator, way, order = problem.operator, None, problem.operator.size
     with memory_budget(problem.room):
         if operator.parameters and side_fits(operator, _MATRICES):
-            saved = _EIGH * (order**3 - operator.parameters**3)
+            saved = VECTORS_COST * (order**3 - operator.parameters**3)
             if not problem.fits or operator.parameter_gram_cost() < saved:
                 way, order = InParameters.of, operator.parameters
         diagonalise = way or (Linearised.of if problem.fits else None)
