@@ -1,17 +1,22 @@
 """Presents a user's matrix or `Kernel` as an `Operator`."""
 
+import math
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ntkit.arrays import FLOATS, Array, as_tensor, like, require_finite
-from ntkit.errors import NTKValueError
+from ntkit.errors import NTKTypeError, NTKValueError
 from ntkit.full_precision import ordinary_torch
+from ntkit.kernel import parameter_gram, subset
+from ntkit.kernel.factor_rounding import factor_rounding
 from ntkit.kernel.operator import Kernel, state_of
 from ntkit.kernel.singular import why_singular
 from ntkit.kernel.state import State
 from ntkit.memory import allocate, chosen_budget
+from ntkit.progress import Progress, ProgressOption
 from ntkit.solvers.eigh import require_solver_memory, solver_device
 from ntkit.solvers.protocol import Operator
 
@@ -34,8 +39,24 @@ class _MatrixOperator(Operator):
             bands = self._matrix.split(self.size if dtype == self.dtype else _band(self.size))
             return torch.cat([band.to(dtype) @ columns for band in bands]).to(vectors.dtype)
 
-    def dense(self) -> Tensor:
+    def dense(self, progress: ProgressOption = None) -> Tensor:
         return allocate(self._matrix.shape, torch.float64, self.device).copy_(self._matrix)
+
+    def diagonal(self) -> Tensor:
+        return self._matrix.diagonal().to(torch.float64, copy=True)
+
+    def bands(self, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+        rows = rows.to(self.device)
+        for start in range(0, self.size, width):
+            band = slice(start, min(start + width, self.size))
+            yield band, self._matrix[:, band][rows].double()
+
+    def part(self, rows: Tensor) -> tuple[Operator, Tensor]:
+        own = _MatrixOperator(self.block(rows, square=True), self._given, self.is_kernel)
+        return own, torch.arange(len(rows), device="cpu")
+
+    def entry_cost(self) -> float:
+        return _READ_COST
 
     def to_diagonalise(self, caller: str, matrices: int) -> Tensor:
         require_solver_memory(caller, self.size, matrices - 1, self.dtype, self.device)
@@ -83,12 +104,33 @@ class _KernelOperator(Operator):
         self.ranks, self.together = jacobian.ranks, state.gram.rows_per_sample
         start, self.size = (self.together * samples for samples in jacobian.extent)
         self.rows = slice(start, start + self.together * jacobian.samples)
+        self.parameters = parameter_gram.column_count(state.gram)
 
     def times(self, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self._gram.matmul(vectors.to(dtype or self.dtype)).to(vectors.dtype)
 
-    def dense(self) -> Tensor:
-        return self._gram.at(torch.float64).dense()
+    def dense(self, progress: ProgressOption = None) -> Tensor:
+        return self._gram.at(torch.float64).dense(progress=progress)
+
+    def diagonal(self) -> Tensor:
+        return self._gram.at(torch.float64).diagonal()
+
+    def bands(self, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+        return self.bands_of(self, rows, width)
+
+    def bands_of(self, part: Operator, rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+        assert isinstance(part, _KernelOperator)
+        return subset.bands(self._gram, part._gram.left, rows, width)
+
+    def part(self, rows: Tensor) -> tuple[Operator, Tensor]:
+        samples, places = subset.samples_of(rows, self.together)
+        gram = subset.restricted(self._gram, samples)
+        return _KernelOperator(self._state._replace(gram=gram, recipe=None)), places
+
+    def entry_cost(self) -> float:
+        jacobian = self._gram.left
+        own = 2.0 * jacobian.cost().entry * (jacobian.outputs // self.together)
+        return max(*self.ranks.gather(own), 1.0)
 
     def to_diagonalise(self, caller: str, matrices: int) -> Tensor:
         """Form the matrix. A GPU that cannot diagonalise it sends it to the host block by block."""
@@ -105,9 +147,11 @@ class _KernelOperator(Operator):
         return max(self.ranks.gather(float(diagonal.max()) if len(diagonal) else 0.0))
 
     def block(self, indices: Tensor, square: bool = False) -> Tensor:
+        if square:  # Each rank has the parameters that its own rows need, and may lack others.
+            part = self.part(indices)[0]
+            return part.whole(part.dense(False))
         chosen = self._gram.left.take(indices[:: self.together] // self.together)
-        gram = self._gram.between(chosen if square else self._gram.left, chosen)
-        return gram.at(torch.float64).dense(progress=False)
+        return self._gram.between(self._gram.left, chosen).at(torch.float64).dense(progress=False)
 
     def singular(self) -> str | None:
         return why_singular(self._gram, self._state.recipe)
@@ -124,6 +168,25 @@ class _KernelOperator(Operator):
         jacobian = self._gram.left
         return 4 * jacobian.samples * jacobian.cost().product * (jacobian.outputs // self.together)
 
+    def parameter_gram(self, report: Progress = None) -> tuple[Tensor, float]:
+        return parameter_gram.parameter_gram(self._gram, report)
+
+    def parameter_gram_cost(self) -> float:
+        return parameter_gram.parameter_gram_cost(self._gram)
+
+    def vjp(self, vectors: Tensor) -> Tensor:
+        return parameter_gram.flat_vjp(self._gram, vectors)
+
+    def jvp(self, tangents: Tensor) -> Tensor:
+        return parameter_gram.flat_jvp(self._gram, tangents)
+
+    def normal(self, tangents: Tensor) -> Tensor:
+        return subset.normal_product(self._gram, tangents)
+
+    def factor_rounding(self, trace: float) -> float:
+        recipe = self._state.recipe
+        return 0.0 if recipe is None else factor_rounding(self._gram, recipe, trace)
+
     def for_products(self, count: int) -> Operator:
         jacobian = self._gram.left
         entry = jacobian.cost().entry + count * _READ_COST / 4
@@ -133,6 +196,11 @@ class _KernelOperator(Operator):
 
     def give(self, result: Tensor) -> Any:
         return self._state.give(result)
+
+
+def kernel_operator(state: State) -> Operator:
+    """Wrap a kernel that ntkit has made for itself, and so has no `Kernel`."""
+    return _KernelOperator(state)
 
 
 def _band(size: int) -> int:
@@ -145,6 +213,11 @@ def as_operator(given: Symmetric, caller: str, any_size: bool = False) -> Operat
     one that is empty, or whose entries cannot be squared in float64."""
     if isinstance(given, Kernel):
         operator: Operator = _KernelOperator(state_of(given))
+    elif callable(given):
+        raise NTKTypeError(
+            f"{caller}: it takes a Kernel or a matrix, not a model ({type(given).__name__}). Pass "
+            "ntkit.Kernel(model, x)."
+        )
     else:
         operator = _MatrixOperator(checked_matrix(given, caller, copies=0), given)
     if any_size:
@@ -157,6 +230,27 @@ def as_operator(given: Symmetric, caller: str, any_size: bool = False) -> Operat
             f"{caller}: entries of size {size:.0e} have squares beyond float64. Rescale it."
         )
     return operator
+
+
+def as_columns(given: Array, operator: Operator, caller: str, name: str) -> tuple[Tensor, Tensor]:
+    """Check a user's targets, and return them as they are shaped and as (this rank's rows, k)."""
+    rows, outputs = operator.rows.stop - operator.rows.start, operator.together
+    with operator.ranks.together():
+        y = as_tensor(given, caller, name).detach()
+        require_finite(y, caller, name)
+    width, by_row = math.prod(y.shape[1:]), y.ndim in (1, 2) and len(y) == rows
+    by_sample = y.ndim > 1 and (len(y) * outputs, width) == (rows, outputs)
+    with operator.ranks.together():
+        if not (by_row or by_sample):
+            more = f", or ({rows // outputs}, {outputs}) by sample and output" * (outputs > 1)
+            hint = f" If its entries are in the order of the rows, pass {name}.reshape(-1)."
+            raise NTKValueError(
+                f"{caller}: {name} has shape {tuple(y.shape)}, and must be ({rows},) or "
+                f"({rows}, k){more}." + hint * (y.numel() == rows)
+            )
+    # On a rank with no rows both may hold, and the others decide.
+    flat = not all(operator.ranks.gather(by_row)) and by_sample
+    return y, y.reshape(rows, 1 if flat else width)
 
 
 def checked_matrix(given: object, caller: str, copies: int) -> Tensor:
