@@ -63,7 +63,7 @@ _ESSENTIAL = (
     *("_C._set_cudnn_enabled", "_C._set_mkldnn_enabled", "_C._get_graph_executor_optimize"),
     *("_C._set_graph_executor_optimize", "_C._set_grad_enabled", "_C._InferenceMode"),
     *("nn.modules.module._global_forward_hooks", "nn.modules.module._global_forward_pre_hooks"),
-    "nn.modules.module._global_forward_hooks_always_called",
+    *("nn.modules.module._global_forward_hooks_always_called", "Tensor._version"),
 )
 _TABLES = ("_parameters", "_buffers", "_modules")
 _OF_A_MODULE = (*_TABLES, "_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl", "_apply")
@@ -178,6 +178,11 @@ def with_memory(tensor: Tensor) -> Tensor:
 def base_of(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, if it is a view."""
     return tensor._base
+
+
+def writes_to(tensor: Tensor) -> int:
+    """Count the writes to the tensor and its views."""
+    return tensor._version
 
 
 def gradient_hooks(tensor: Tensor) -> Collection[Callable[..., Any]]:

@@ -40,7 +40,7 @@ def test_the_numerical_check_agrees_wherever_the_graph_is_taken_as_proof(name, m
     layouts = capture_route.find_layouts
 
     def always_checked(run):
-        run.graph.row_wise = False
+        run.graph.steps = {}
         return layouts(run)
 
     monkeypatch.setattr(capture_route, "find_layouts", always_checked)

@@ -1,10 +1,12 @@
 """Counts the memory that evaluating a model takes, and stops it before it exceeds its share."""
 
+import math
+
 import torch
 
-from ntkit.memory import ALWAYS_FITS, chosen_budget, working_budget
+from ntkit.memory import ALWAYS_FITS, allocate, chosen_budget, working_budget
 
-_STEP_BYTES = 2**24  # Of a temporary that is made for a few samples at a time.
+_STEP_BYTES = 2**22  # Of a temporary that is made for a few samples at a time, and stays in cache.
 # Each group of outputs runs the model again, so a group is not made smaller than these.
 _GROUP_BYTES, _FEWEST_OUTPUTS = 2**25, 16
 
@@ -53,16 +55,26 @@ class Meter:
         if total > self._limit:
             raise OverBudget(self._per_sample)
 
-    def reserve_backprops(self, outputs: int, sizes: list[int]) -> None:
-        """Reserve backprops for all outputs, given the size of each site's for one output."""
+    def reserve_backprops(self, outputs: int, sizes: list[int], reserved: int) -> None:
+        """Reserve backprops for all outputs, given the size of each site's for one output, and
+        how many of these numbers are `reserved` already."""
         one_output = sum(sizes) * self.dtype.itemsize
         is_square = max(sizes, default=0) >= outputs * self._samples
         if self._in_groups and is_square and outputs > _FEWEST_OUTPUTS:
             room = min(_GROUP_BYTES, chosen_budget() / 4)
             if outputs * one_output > room:
                 raise ManyOutputs(outputs, self._samples * room / one_output)
-        self.reserve(outputs * sum(sizes) // max(self._samples, 1))
+        self.reserve((outputs * sum(sizes) - reserved) // max(self._samples, 1))
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Allocate an array that has been reserved."""
+        # Huge pages are faster to fill, but a `Footprint` cannot see them, and they are padded.
+        if dtype == self.dtype and self._share < math.inf and chosen_budget() == math.inf:
+            return allocate(shape, dtype, self._device)
+        return torch.empty(shape, dtype=dtype, device=self._device)
 
     def samples_at_a_time(self, numbers_per_sample: int) -> int:
-        room = min(_STEP_BYTES, chosen_budget() / 16)
+        room = min(
+            _STEP_BYTES if self._device.type == "cpu" else 16 * _STEP_BYTES, chosen_budget() / 16
+        )
         return max(int(room) // max(numbers_per_sample * self.dtype.itemsize, 1), 1)

@@ -41,6 +41,10 @@ class Draws(DispatchMode):
     def _moved(self) -> list[bool]:
         return list(map(lambda now, then: not torch.equal(now, then), self._states(), self._first))
 
+    def are_possible(self) -> bool:
+        """Return whether anything at all, in any thread, has drawn since this was made."""
+        return self.were_seen or any(self._moved())
+
     def are_unexplained(self) -> bool:
         return not self.were_seen and threading.active_count() > 1 and any(self._moved())
 

@@ -77,6 +77,7 @@ class Sandbox:
         self._calling = False
         self._recomputing: nn.Module | None = None
         self._met: set[tuple[int, ...]] = set()  # Ids of each module called, and its parameters.
+        self._hooked = False  # Whether any of them has a forward hook.
         # If set, it is told of each module's call: the user's module, its input, and its result,
         # which is None before the call.
         self.observer: Callable[[nn.Module, Any, Any], None] | None = None
@@ -103,6 +104,10 @@ class Sandbox:
     def is_own_hook(hook: object) -> bool:
         """Such a hook does nothing on any thread but its own."""
         return isinstance(getattr(hook, "__self__", None), Sandbox)
+
+    def met_hooks(self) -> bool:
+        """Return whether a hook of the user's has seen any module's call."""
+        return self._hooked or not all(map(self.is_own_hook, internals.forward_hooks()))
 
     @classmethod
     def after_fork(cls) -> None:
@@ -150,6 +155,7 @@ class Sandbox:
         held = (id(module), *map(id, internals.tables_of(module)[0].values()))
         if self._calling:
             self._met.add(held)
+            self._hooked = self._hooked or bool(internals.forward_hooks(module))
         elif held not in self._met and any(met[0] == id(module) for met in self._met):
             raise NTKValueError(
                 f"ntk: a checkpoint recomputes {type(module).__name__} on other parameters than "

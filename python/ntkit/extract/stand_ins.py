@@ -46,6 +46,8 @@ class StandIns(TorchFunctionMode):
         self._allocated: set[int] = set()  # The addresses of the empty tensors that it made.
         self.steps = 0  # Functions that have been called.
         self.hooked = False
+        # If set, it is told of each function's call: the function, its arguments and its result.
+        self.listener: Callable[[Any, list[Any], dict[str, Any], Any], None] | None = None
 
     def original(self, tensor: Tensor) -> Tensor:
         """Return the user's tensor that this one stands in for, or else itself."""
@@ -136,6 +138,8 @@ class StandIns(TorchFunctionMode):
         else:
             result = func(*given, **options)
         self.steps += 1
+        if self.listener is not None:
+            self.listener(func, given, options, result)
         if func is torch.empty:
             self._allocated.add(result.data_ptr())
         if given and result is given[0]:  # As from `w.to(device)`, which the user's code may keep.

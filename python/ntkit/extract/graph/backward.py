@@ -1,6 +1,8 @@
 """Runs backward passes that stop at the sites, and so need not form a parameter's gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -8,9 +10,13 @@ from torch.autograd.graph import GradientEdge
 
 from ntkit.arrays import real_entries, real_size
 from ntkit.extract.graph.forward import Run, backward_failure
+from ntkit.extract.graph.sites import Site
 from ntkit.extract.meter import Meter
 from ntkit.memory import keep_to_budget
 from ntkit.torch_internals import results_of, with_memory
+
+# It takes a site and the gradient by its node's value, and gives each sample's own sum over rows.
+Summation: TypeAlias = Callable[[Site, Tensor], Tensor]
 
 
 def pull_back(
@@ -21,25 +27,59 @@ def pull_back(
     sites = run.graph.sites
     targets: list[GradientEdge | Tensor] = [GradientEdge(site.node, 0) for site in sites]
     gradients = differentiate(run.output, [*targets, *leaves], cotangent)
-    backprops = []
-    for site, gradient in zip(sites, gradients, strict=False):
-        if gradient is None:
-            dtype = results_of(site.node)[0].dtype
-            gradient = torch.zeros(site.shape, dtype=dtype, device=cotangent.device)
-        backprops.append(site.backprops(gradient))
+    pairs = zip(sites, gradients, strict=False)
+    backprops = [site.backprops(_or_zeros(site, one, cotangent)) for site, one in pairs]
     return backprops, flat_gradients(leaves, gradients[len(sites) :])
 
 
+def _or_zeros(site: Site, gradient: Tensor | None, cotangent: Tensor) -> Tensor:
+    if gradient is not None:
+        return gradient
+    return torch.zeros(site.shape, dtype=results_of(site.node)[0].dtype, device=cotangent.device)
+
+
+def _pull_and_sum(
+    run: Run, cotangent: Tensor, sums: Mapping[int, Summation], private: bool, last: bool
+) -> list[Tensor]:
+    """Run one vjp. Return each site's sum if it is in `sums`, and otherwise its backprops.
+
+    A `private` graph may be given hooks, so that each gradient is summed as soon as it exists, and
+    then freed. Its `last` pass frees the graph on the way, too.
+    """
+    keep_to_budget()
+    sites, results, handles = run.graph.sites, dict[int, Tensor](), []
+
+    def take(i: int, gradients: Sequence[Tensor | None]) -> None:
+        site, gradient = sites[i], _or_zeros(sites[i], gradients[0], cotangent)
+        results[i] = sums[i](site, with_memory(gradient)) if i in sums else site.backprops(gradient)
+        if last and i in sums:
+            sites[i] = site._replace(features=None, gain=1.0, convolution=None)
+
+    passed = run.graph.above_sites if private else ()
+    early = {i for i in sums if sites[i].node in passed and not sites[i].needs_check}
+    late = [i for i in range(len(sites)) if i not in early]
+    try:
+        handles += [sites[i].node.register_prehook(partial(take, i)) for i in sorted(early)]
+        targets = [GradientEdge(sites[i].node, 0) for i in late]
+        gradients = list(differentiate(run.output, targets, cotangent, keep=not last))
+    finally:
+        for handle in handles:
+            handle.remove()
+    while late:
+        take(late.pop(), [gradients.pop()])
+    return [results[i] for i in range(len(sites))]
+
+
 def differentiate(
-    output: Tensor, targets: Sequence[Tensor | GradientEdge], cotangent: Tensor
+    output: Tensor, targets: Sequence[Tensor | GradientEdge], cotangent: Tensor, keep: bool = True
 ) -> Sequence[Tensor | None]:
     try:
-        # The graph is retained because part of it may be the user's.
+        # The graph is usually kept, because part of it may be the user's.
         return torch.autograd.grad(
             output,
             targets,  # type: ignore[arg-type]
             cotangent,
-            retain_graph=True,
+            retain_graph=keep,
             allow_unused=True,
         )
     except (RuntimeError, MemoryError) as error:
@@ -65,17 +105,22 @@ def random_cotangent(output: Tensor) -> Tensor:
     return drawn.add_(torch.ones_like(drawn).copysign_(drawn)).view(output.shape)
 
 
-def output_backprops(run: Run, meter: Meter) -> list[Tensor]:
-    """Return each site's backprops for every output, (rows, outputs, out).
+def output_backprops(
+    run: Run, sums: Mapping[int, Summation], meter: Meter, private: bool, spend: bool
+) -> list[Tensor]:
+    """Return each site's backprops for every output, (rows, outputs, out); or for a site in `sums`,
+    its gradients, (samples, outputs, size), of which one output's must be reserved already.
 
     Sites with the same backprops, such as a weight's and its bias's, get the same tensor. A site
-    that is the output itself gets one identity matrix, which all its rows share.
+    that is the output itself gets one identity matrix, which all its rows share. A `private` graph
+    holds no node of the user's. If `spend`, it cannot be used afterwards.
     """
 
     def one_pass(output: int) -> tuple[Tensor, list[Tensor]]:
         cotangent = torch.zeros_like(run.output)
         cotangent[:, output].fill_(1)
-        return cotangent, pull_back(run, cotangent)[0]
+        last = spend and output == cotangent.shape[1] - 1
+        return cotangent, _pull_and_sum(run, cotangent, sums, private, last)
 
     def memory(p: Tensor) -> object:
         return p.data_ptr(), p.shape, p.stride() if p.shape[1] > 1 else p.stride(0)
@@ -86,10 +131,16 @@ def output_backprops(run: Run, meter: Meter) -> list[Tensor]:
     if outputs > 1 and sites.pop(memory(cotangent), None) is not None:
         identity = torch.eye(outputs, dtype=meter.dtype, device=cotangent.device)
         stacked[memory(cotangent)] = identity.expand(samples, -1, -1)
-    meter.reserve_backprops(outputs, [real_size(first[site]) for site in sites.values()])
+    sizes = [real_size(first[site]) for site in sites.values()]
+    meter.reserve_backprops(outputs, sizes, sum(first[site].numel() for site in sums))
     for key, site in sites.items():
         own = at_precision(with_memory(first[site]), meter.dtype).unsqueeze(1)
-        stacked[key] = own.expand(-1, outputs, -1).contiguous()
+        if outputs == 1:
+            stacked[key] = own.contiguous()
+        else:
+            stacked[key] = meter.empty((len(own), outputs, own.shape[2]), own.dtype)
+            stacked[key][:, :1] = own
+    del first
     for output in range(1, outputs if sites else 0):
         parts = one_pass(output)[1]
         for key, site in sites.items():

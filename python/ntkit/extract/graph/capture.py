@@ -1,6 +1,7 @@
 """The steps that take a model's autograd graph to its factors, in order."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,14 @@ from ntkit.extract.graph.backward import output_backprops
 from ntkit.extract.graph.derived import Carrier
 from ntkit.extract.graph.explicit import explicit_gradients
 from ntkit.extract.graph.forward import Run, Runner, require_precision
-from ntkit.extract.graph.independence import Probe
+from ntkit.extract.graph.independence import Probe, is_proven
 from ntkit.extract.graph.ownership import Ownership, find_layouts, settle
 from ntkit.extract.graph.reference import Reference
-from ntkit.extract.graph.site_parts import site_parts
+from ntkit.extract.graph.site_parts import site_parts, summation
 from ntkit.extract.meter import Meter
 from ntkit.extract.selection import Found, Selection
 from ntkit.jacobian.merging import consolidate
+from ntkit.jacobian.parts import Dense, Part
 
 # For each value at a site, the graph holds about this many numbers, and a backward pass one more.
 _HELD_PER_VALUE = 3
@@ -54,16 +56,18 @@ def capture(
     reached, left_out = run.graph.reached, run.graph.left_out
     output, meter = run.output.detach().to(dtype, copy=True), _meter(run, dtype, share, in_groups)
     ownership = find_layouts(run)
-    probe = None
-    if len(output) and reached and not probed:
+    private = ownership.proven and run.dataflow is not None and run.dataflow.is_whole
+    probe, is_settled = None, probed or not (len(output) and reached)
+    may_warn = bool(left_out) and selection.chosen is None  # That takes the probe's graph.
+    if not (is_settled or (private and not may_warn and is_proven(run, batch, runner))):
         probe = Probe(run, batch, ownership.layouts, independent)
-    found, rest = _from_sites(run, ownership, meter)
-    attached = run.output if rest else None
+    again = (lambda: runner.rows(batch)) if private and probe is None else None
+    found, rest, attached = _from_sites(run, ownership, meter, again)
     del run  # One graph at a time, if that can be.
 
     if probe is not None:
         second = probe.check(runner)
-        if left_out and selection.chosen is None:
+        if may_warn:
             _warn_left_out(left_out, runner.read(second, second).graph.left_out, selection)
         del second
     if attached is not None:
@@ -89,9 +93,9 @@ def capture_output(output: Tensor, selection: Selection) -> tuple[list[Found], T
     dtype = working_dtype(run.graph.reached.values()) or torch.float32
     require_precision(run.graph, dtype)
     meter = _meter(run, dtype, share=1.0)
-    found, rest = _from_sites(run, find_layouts(run), meter)
-    if rest:
-        found |= explicit_gradients(run.output, rest, None, meter, linear=False)
+    found, rest, attached = _from_sites(run, find_layouts(run), meter, None)
+    if attached is not None:
+        found |= explicit_gradients(attached, rest, None, meter, linear=False)
     return [found[key] for key in run.graph.reached], run.output.detach().to(dtype, copy=True)
 
 
@@ -104,37 +108,57 @@ def _meter(run: Run, dtype: torch.dtype, share: float, in_groups: bool = False) 
 
 
 def _from_sites(
-    run: Run, ownership: Ownership, meter: Meter
-) -> tuple[dict[int, Found], dict[int, Tensor]]:
-    """Return what the sites give, and the leaves that are left over; both by the leaf's id."""
-    run, (layouts, reference) = settle(run, ownership)
+    run: Run, ownership: Ownership, meter: Meter, again: Callable[[], Tensor] | None
+) -> tuple[dict[int, Found], dict[int, Tensor], Tensor | None]:
+    """Return what the sites give, and the leaves that are left over; both by the leaf's id. If any
+    are, also return an output that has its graph.
+
+    A graph that is all this call's own, and that can be built `again`, may be used up.
+    """
+    run, (layouts, reference, proven) = settle(run, ownership)
     graph, carrier = run.graph, Carrier(meter)
     uncovered = set(graph.uncovered)
-    for site, layout in zip(graph.sites, layouts, strict=True):
-        uncovered.update(site.view.origin.leaves if layout is None else ())
+    for i, layout in enumerate(layouts):
+        uncovered.update(graph.sites[i].view.origin.leaves if layout is None else ())
     covered = {key: leaf for key, leaf in graph.reached.items() if key not in uncovered}
     if not covered:
-        return {}, graph.reached
+        return {}, graph.reached, run.output if graph.reached else None
 
-    backprops = output_backprops(run, meter)
-    for site, layout, rows in zip(graph.sites, layouts, backprops, strict=True):
-        leaves = site.view.origin.leaves.keys()
+    unsure, wanted, sums = set[int](), {}, {}
+    proven = proven and not any(dtype.is_complex for dtype in graph.dtypes)
+    for i, layout in enumerate(layouts):
+        leaves = graph.sites[i].view.origin.leaves.keys()
+        unsure.update(leaves if graph.sites[i].needs_check or not proven else ())
         if layout is not None and not leaves <= uncovered:
-            for part in site_parts(site, layout, rows, meter):
-                carrier.add(site.view, part)
-                if site.is_convolution and not part.factored():
-                    carrier.explicit.update(leaves)
+            wanted[i] = layout
+            if chosen := summation(graph.sites[i], layout, meter):
+                sums[i] = chosen
+                carrier.explicit.update(leaves if graph.sites[i].convolution else ())
+    spend = again is not None and bool(sums) and not (uncovered or unsure)
+    backprops = output_backprops(run, sums, meter, again is not None, spend)
+    for i, layout in wanted.items():
+        site, rows = graph.sites[i], backprops[i]
+        parts: list[Part] = [Dense(rows)] if i in sums else site_parts(site, layout, rows, meter)
+        for part in parts:
+            carrier.add(site.view, part)
+            if site.convolution and not part.factored():
+                carrier.explicit.update(site.view.origin.leaves)
     del backprops
     found = carrier.finish(graph.derived, covered)
 
-    is_complex = any(dtype.is_complex for dtype in graph.dtypes)
-    if not graph.row_wise or graph.has_user_code or graph.derived or is_complex:
-        reference = reference or Reference.of(run.output, covered)
+    unsure = (unsure | carrier.by_rule) & found.keys()
+    if not unsure and len(found) == len(graph.reached):
+        return found, {}, None
+    output = again() if again is not None and spend else run.output
+    if unsure:
+        checked = {key: leaf for key, leaf in covered.items() if key in unsure}
+        reference = reference or Reference.of(output, checked)
         if graph.has_user_code:
-            reference = reference.tested_for_linearity(run.output, covered)
-        for key in reference.disagrees(found):
+            reference = reference.tested_for_linearity(output, checked)
+        for key in reference.disagrees({key: found[key] for key in checked}):
             del found[key]
-    return found, {key: leaf for key, leaf in graph.reached.items() if key not in found}
+    rest = {key: leaf for key, leaf in graph.reached.items() if key not in found}
+    return found, rest, output if rest else None
 
 
 def _warn_left_out(first: list[Tensor], second: list[Tensor], selection: Selection) -> None:

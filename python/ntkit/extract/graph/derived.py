@@ -17,10 +17,9 @@ from torch.autograd.graph import GradientEdge
 
 from ntkit.arrays import real_entries, real_size
 from ntkit.extract.graph import rules
+from ntkit.extract.graph.axes import POINTWISE
 from ntkit.extract.graph.indexing import LOOKUPS, PARTS, positions_taken
-from ntkit.extract.graph.sites import ELEMENTWISE
-from ntkit.extract.graph.views import Shared, View, long_shape
-from ntkit.extract.graph.walk import ROW_WISE
+from ntkit.extract.graph.views import RESHAPES, Shared, View, long_shape
 from ntkit.extract.meter import Meter
 from ntkit.extract.selection import Found
 from ntkit.jacobian.merging import consolidate
@@ -29,7 +28,7 @@ from ntkit.torch_internals import results_of, saved, saved_index
 
 _SMALL = 8  # A value is small if the parameters behind it are this many times as large.
 _MATRIX_PRODUCTS = {"Mm", "Addmm", "Mv", "Addmv"}
-_ONE_STEP = {*ROW_WISE, *ELEMENTWISE, *PARTS, "Stack", "Sum", "Mean", "Expand"} - _MATRIX_PRODUCTS
+_ONE_STEP = {*RESHAPES, *POINTWISE, *PARTS, "Cat", "Stack", "Sum", "Mean"}
 _OUTER_RULES = {
     "Add": rules.through_sum,
     "Sub": rules.through_sum,
@@ -47,6 +46,7 @@ class Carrier:
         self._waiting: dict[Shared, list[Part]] = defaultdict(list)
         self._parts: dict[int, list[Part]] = defaultdict(list)  # By the leaf's id.
         self.explicit: set[int] = set()
+        self.by_rule: set[int] = set()  # Leaves that a rule has led to, and not autograd alone.
 
     def add(self, view: View, part: Part) -> None:
         """Take a part of a view back to the view's origin."""
@@ -64,7 +64,11 @@ class Carrier:
         for value in reversed(derived):
             own = self._waiting.pop(value, [])
             wanted = [leaf for key, leaf in value.leaves.items() if key in leaves]
-            if own and wanted and not (self._carry(value, own) or self._step_back(value, own)):
+            if not (own and wanted):
+                continue
+            if self._carry(value, own) or self._step_back(value, own):
+                self.by_rule.update(value.leaves)
+            else:
                 self._write_out(value, own, wanted)
         reached = {key: self._parts[key] for key in leaves if self._parts[key]}
         parts, unfactored = consolidate(reached, self._meter.reserve)

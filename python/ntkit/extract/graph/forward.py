@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from ntkit.arrays import dtype_name, working_dtype
 from ntkit.errors import NTKError, NTKMemoryError, NTKTypeError, NTKValueError, plural
 from ntkit.extract.batch import Batch
+from ntkit.extract.graph.dataflow import Dataflow
 from ntkit.extract.graph.walk import Graph, depends_on, read_graph
 from ntkit.extract.sandbox import Sandbox
 from ntkit.extract.selection import Selection
@@ -23,6 +25,7 @@ class Run(NamedTuple):
     output: Tensor  # (samples, outputs), attached to the graph.
     graph: Graph
     selected: Callable[[Tensor], bool]  # Whether a leaf counts as a parameter.
+    dataflow: Dataflow | None = None  # If the call was followed.
 
     @staticmethod
     def of(output: Tensor, rows: Tensor, selected: Callable[[Tensor], bool]) -> "Run":
@@ -104,14 +107,15 @@ class Runner:
         return None
 
     def _run(self, batch: Batch) -> tuple[Run, Batch]:
-        output, *others = self._call(batch)
+        dataflow = Dataflow(self.sandbox.stand_ins)
+        output, *others = self._call(batch, dataflow=dataflow)
         if output.device != batch.device:
             raise NTKValueError(
                 f"ntk: {batch.name} is on {batch.device} and the model's output is on "
                 f"{output.device}. Move the model and its input to one device."
             )
         settled, rows = self._as_rows(batch, output)
-        run = self.read(output, rows)
+        run = self.read(output, rows)._replace(dataflow=dataflow)
         run.graph.has_user_code |= self.sandbox.stand_ins.hooked
         original = self.sandbox.stand_ins.original
         if self.needs_stand_ins and any(original(t) is t for t in run.graph.reached.values()):
@@ -128,9 +132,9 @@ class Runner:
         selection, original = self._selection, self.sandbox.stand_ins.original
         return Run.of(output, rows, lambda leaf: selection.includes(original(leaf), True))
 
-    def rows(self, batch: Batch) -> Tensor:
+    def rows(self, batch: Batch, dataflow: Dataflow | None = None) -> Tensor:
         """Return the output as (samples, outputs), without reading its graph."""
-        return self._as_rows(batch, self.output(batch))[1]
+        return self._as_rows(batch, self._call(batch, dataflow=dataflow)[0])[1]
 
     def _as_rows(self, batch: Batch, output: Tensor) -> tuple[Batch, Tensor]:
         settled, rows = batch.one_row_each(output)
@@ -140,13 +144,17 @@ class Runner:
         """Call the model under a function `mode`. Unless `copy`, it gets the batch's own memory."""
         return self._call(batch, mode, copy)[0]
 
-    def _call(self, batch: Batch, mode: Any = None, copy: bool = True) -> list[Tensor]:
+    def _call(
+        self, batch: Batch, mode: Any = None, copy: bool = True, dataflow: Dataflow | None = None
+    ) -> list[Tensor]:
         """Return the model's output, and then any other tensors that came with it."""
         if self.rewinds:
             self.sandbox.rewind()
         keep_to_budget()
         try:
-            output = self.sandbox.call(batch.copied(self._requires_grad) if copy else batch, mode)
+            given = batch.copied(self._requires_grad) if copy else batch
+            call = partial(self.sandbox.call, given, mode)
+            output = call() if dataflow is None else dataflow.follow(call, given)
         except NTKError:
             raise
         except Exception as error:
@@ -172,6 +180,8 @@ class Runner:
             raise NTKTypeError(f"ntk: the model returned {kind}, not a tensor.{remedy}")
         if output.is_complex():
             raise NTKTypeError("ntk: the model's output is complex. Return its .real, say.")
+        if dataflow is not None:
+            dataflow.end_with(output)
         return [output, *others]
 
 

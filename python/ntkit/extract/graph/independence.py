@@ -4,6 +4,7 @@ The backward pass cannot see this: statistics of the input, or a random mask, ar
 """
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +13,39 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ntkit.arrays import nearly_equal, on_host
-from ntkit.errors import NTKValueError
+from ntkit.errors import NTKError, NTKValueError
 from ntkit.extract.batch import Batch
 from ntkit.extract.graph.backward import differentiate, flat_gradients, random_cotangent
-from ntkit.extract.graph.forward import Run, Runner
+from ntkit.extract.graph.dataflow import Dataflow
+from ntkit.extract.graph.forward import ModelFailure, Run, Runner
 from ntkit.extract.graph.ownership import Layout, find_layouts
 from ntkit.extract.randomness import python_random_state
 from ntkit.torch_internals import BatchNorm
 
 _RANDOM_REPEATS = 64
+
+
+def is_proven(run: Run, batch: Batch, runner: Runner) -> bool:
+    """Return whether samples are proven not to interact, for a graph that keeps them apart.
+
+    The graph must hold all that the model did with the data. No single run shows what Python code
+    drew or counted, so a run on one sample must also make the same calls and give the same output.
+    """
+    if run.dataflow is None or not run.dataflow.lies_in(run.graph.steps):
+        return False
+    state, again = python_random_state(), Dataflow(runner.sandbox.stand_ins)
+    if runner.sandbox.draws.are_possible() or runner.sandbox.met_hooks():
+        return False  # A user's hook that records activations expects those of a whole batch.
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It may complain of so small a batch.
+            first = runner.rows(batch.slice(slice(1)), again).detach()
+    except (ModelFailure, NTKError):
+        return False
+    if python_random_state() != state or not run.dataflow.is_repeated_by(again):
+        return False
+    whole = run.output.detach()
+    return nearly_equal(first, whole[:1], whole)
 
 
 class Probe:

@@ -17,11 +17,11 @@ def positions_taken(node: Any, kind: str, operand: View, output: int = 0) -> Ten
     """Return, for each entry of the node's value, its flat position in the operand. An entry that
     passes no gradient back gets -1."""
     shape, device = operand.shape, next(iter(operand.origin.leaves.values())).device
+    if kind == "Embedding":  # Its table may be far larger than all that is taken from it.
+        rows = saved(node, "indices").long().unsqueeze(-1)
+        positions = rows * shape[1] + torch.arange(shape[1], device=device)
+        return positions.masked_fill_(rows == saved_index(node, "padding_idx"), -1)
     table = torch.arange(math.prod(shape), device=device).view(shape)
-    if kind == "Embedding":
-        if (padding := saved_index(node, "padding_idx")) >= 0:
-            table[padding].fill_(-1)
-        return table[saved(node, "indices")]
     if kind == "Index":
         return table[tuple(slice(None) if i is None else i for i in saved(node, "indices"))]
     if kind == "Take":

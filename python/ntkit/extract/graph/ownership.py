@@ -1,5 +1,6 @@
 """Finds which sample each row of a site belongs to, and which nodes have not met the data yet.
 
+The graph's shape often proves it: see `axes.py`. Otherwise backward passes find out.
 If a row belongs to one sample, weighting that sample's output weights the row's gradient alike.
 Samples get weights ±2^k, which spell one base-64 digit of their index in each backward pass.
 Powers of two pass through with no rounding, so the test needs no allowance for cancellation.
@@ -13,9 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ntkit.arrays import real_entries
+from ntkit.extract.graph.axes import locate
 from ntkit.extract.graph.backward import pull_back, random_cotangent
 from ntkit.extract.graph.forward import Run
 from ntkit.extract.graph.reference import Reference
+from ntkit.extract.graph.sites import Site
 from ntkit.extract.graph.walk import read_graph
 from ntkit.torch_internals import with_memory
 
@@ -49,6 +52,7 @@ class Layout(NamedTuple):
 class Ownership(NamedTuple):
     layouts: list[Layout | None]  # Each site's; None for one with a row that samples share.
     reference: Reference | None = None  # If there was a backward pass, which gives it cheaply.
+    proven: bool = False  # No backward pass can move a gradient from one sample to another.
 
 
 def find_layouts(run: Run) -> Ownership:
@@ -56,7 +60,11 @@ def find_layouts(run: Run) -> Ownership:
     samples, sites = len(run.output), run.graph.sites
     if samples == 0:
         return Ownership([None if site.rows else Layout(1, 0, 1) for site in sites])
-    if (run.graph.row_wise and not run.graph.has_user_code) or samples == 1 or not sites:
+    if run.graph.steps and not run.graph.has_user_code:
+        layouts = [_by_step(site, run.graph.steps[site.node, 0], samples) for site in sites]
+        if all(layouts):
+            return Ownership(layouts, proven=True)
+    if samples == 1 or not sites:
         return Ownership([Layout(1, samples, site.rows // samples) for site in sites])
 
     cotangent, leaves = random_cotangent(run.output), run.graph.reached
@@ -92,9 +100,17 @@ def settle(run: Run, found: Ownership) -> tuple[Run, Ownership]:
             return run, found
         derived |= unsound
         graph = read_graph(run.output, len(run.output), run.selected, derived)
-        graph.row_wise, graph.has_user_code = False, run.graph.has_user_code
+        graph.has_user_code = run.graph.has_user_code
         run = run._replace(graph=graph)
         found = find_layouts(run)
+
+
+def _by_step(site: Site, step: int, samples: int) -> Layout | None:
+    if (place := locate(site.shape, step, samples)) is None or place[0] in site.axes:
+        return None
+    later = (n for axis, n in enumerate(site.shape) if axis > place[0] and axis not in site.axes)
+    inner = place[1] * math.prod(later)
+    return Layout(site.rows // (samples * inner), samples, inner)
 
 
 def _sketch(backprops: list[Tensor]) -> Tensor:

@@ -1,16 +1,54 @@
 """Turns the rows of a site into parts of the Jacobian, for the value behind that site."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ntkit.extract.graph.backward import at_precision
+from ntkit.extract.graph.backward import Summation, at_precision
 from ntkit.extract.graph.ownership import Layout
 from ntkit.extract.graph.sites import Site
 from ntkit.extract.meter import Meter
 from ntkit.jacobian.merging import worth_factoring
 from ntkit.jacobian.parts import Dense, Outer, Part, Sparse
+from ntkit.torch_internals import results_of
+
+
+def summation(site: Site, layout: Layout, meter: Meter) -> Summation | None:
+    """Choose the form of a site's parts. If writing each sample's gradient out costs least, reserve
+    that for one output and return the function that does it. Otherwise the rows are kept."""
+    size, fan_in = math.prod(site.view.shape), site.fan_in
+    if site.positions is not None or not (size and site.rows):
+        return None
+    if layout.repeats == 1 and layout.table is None:
+        return None
+    if fan_in is not None and worth_factoring(layout.repeats, fan_in, site.width):
+        return None
+    if results_of(site.node)[0].dtype != meter.dtype:  # It is complex, or more precise.
+        return None
+    meter.reserve(size)
+    return partial(_sum_rows if fan_in is None else _sum_products, layout, meter)
+
+
+def _sum_rows(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Tensor:
+    rows = [axis for axis in range(len(site.shape)) if axis not in site.axes]
+    if layout.table is None and layout.outer == 1 and site.shape[rows[0]] == layout.samples:
+        return site.gained(gradient).sum(rows[1:]).movedim(rows[0], 0).reshape(layout.samples, -1)
+    return layout.split(site.backprops(gradient)).sum(1)
+
+
+def _sum_products(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Tensor:
+    samples, convolution = layout.samples, site.convolution
+    out = meter.empty((samples, math.prod(site.view.shape)), meter.dtype)
+    if convolution and layout.table is None and (layout.outer, len(gradient)) == (1, samples):
+        convolution.by_image(gradient, out, meter)
+        return out
+    features = site.own_features() if site.features is None else site.features
+    f, g = layout.split(at_precision(features, meter.dtype)), layout.split(site.backprops(gradient))
+    down, along = (f, g) if site.transposed else (g, f)
+    torch.bmm(down.mT, along, out=out.view(samples, down.shape[2], along.shape[2]))
+    return out
 
 
 def site_parts(site: Site, layout: Layout, backprops: Tensor, meter: Meter) -> list[Part]:
@@ -26,11 +64,11 @@ def site_parts(site: Site, layout: Layout, backprops: Tensor, meter: Meter) -> l
         return [Sparse(values * (positions >= 0), positions.clamp(min=0), size)]
     if not plain:
         meter.reserve(layout.repeats * math.prod(backprops.shape[1:]))
-    if site.features is None:
+    if site.fan_in is None:
         # A weight and its bias go on sharing one tensor, so that they can share a term.
         return [Dense(backprops if plain else layout.split(backprops).sum(1))]
 
-    features = at_precision(site.features, meter.dtype)
+    features = at_precision(site.own_features(), meter.dtype)
     if plain:
         return [Outer.of(features.unsqueeze(1), backprops, site.transposed)]
     f, g = layout.split(features), layout.split(backprops)

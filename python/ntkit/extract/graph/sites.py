@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from ntkit.extract.graph.convolution import Convolution
 from ntkit.extract.graph.indexing import LOOKUPS, grid_corners, positions_taken
 from ntkit.extract.graph.views import View, long_axes, other_operand
 from ntkit.torch_internals import base_of, results_of, saved
@@ -30,10 +30,17 @@ ELEMENTWISE = {"Add", "Sub", "Mul", *_UNSUMMED}
 # Torch makes some nodes only on a GPU. Those of cuDNN and MIOpen are met only in a graph that the
 # user built, since ntkit turns these libraries off while it runs a model.
 LAYER_NORMS = ("NativeLayerNorm", "FusedRmsNorm")
-_BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm")
-_NORMALISATIONS = (*LAYER_NORMS, *_BATCH_NORMS, "NativeGroupNorm")
+BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm")
+_NORMALISATIONS = (*LAYER_NORMS, *BATCH_NORMS, "NativeGroupNorm")
 _GRID_SAMPLERS = ("GridSampler2D", "GridSampler3D", "CudnnGridSampler")
 _RECURRENT_CELLS = ("ThnnFusedLstmCell", "ThnnFusedGruCell")
+# The factors at these nodes follow from the operation's definition. Those at any other rest on how
+# torch has implemented it, and are checked against autograd in every call.
+_BY_DEFINITION = {
+    *PRODUCTS,
+    *("Add", "Sub", "Mul", "Expand", "Convolution", "Embedding"),
+    *("NativeLayerNorm", "NativeBatchNorm", "NativeGroupNorm"),
+}
 
 
 class Site(NamedTuple):
@@ -41,39 +48,66 @@ class Site(NamedTuple):
     summed over rows. Which sample each row belongs to is not known yet."""
 
     node: Any
+    kind: str
     view: View
     shape: tuple[int, ...]  # Of the node's value.
     axes: tuple[int, ...]  # Those that the backprops run along. The others count the rows.
-    features: Tensor | None = None  # (rows, in). None stands for ones.
+    features: Tensor | None = None  # (rows, in). None stands for ones, or for the patches.
+    borrowed: bool = False  # The features may be the user's own memory, and change later.
     transposed: bool = False
     gain: Tensor | float | Callable[[Tensor], Tensor] = 1.0  # Acts on the gradient at the node.
     # Of a lookup: the entries that each value blends, (rows, out, corners), and their weights.
     positions: Tensor | None = None
     weights: Tensor | None = None
-    is_convolution: bool = False
+    convolution: Convolution | None = None
+
+    @property
+    def needs_check(self) -> bool:
+        return self.kind not in _BY_DEFINITION
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    @property
+    def fan_in(self) -> int | None:
+        """Count the features, if there are any."""
+        if self.convolution is not None:
+            return math.prod(self.convolution.weight_shape[1:])
+        return None if self.features is None else self.features.shape[1]
+
+    def own_features(self) -> Tensor:
+        """Return the features, (rows, in), in memory that the user cannot change."""
+        if self.convolution is not None:
+            patches = self.convolution.patches()
+            return patches.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+        assert self.features is not None
+        return self.features.clone() if self.borrowed else self.features
 
     @property
     def rows(self) -> int:
         return math.prod(n for axis, n in enumerate(self.shape) if axis not in self.axes)
 
+    def gained(self, gradient: Tensor) -> Tensor:
+        """Return the backprops in the shape of the node's value, from the gradient by that."""
+        if callable(self.gain):
+            return self.gain(gradient)
+        return gradient * self.gain if isinstance(self.gain, Tensor) or self.gain != 1 else gradient
+
     def backprops(self, gradient: Tensor) -> Tensor:
         """Return the backprops, (rows, out), from the gradient by the node's value."""
-        if callable(self.gain):
-            gradient = self.gain(gradient)
-        elif isinstance(self.gain, Tensor) or self.gain != 1:
-            gradient = gradient * self.gain
+        gradient = self.gained(gradient)
         if gradient.ndim == 2 and self.axes == (1,):
             return gradient
         last = tuple(range(-len(self.axes), 0))
-        width = math.prod(self.shape[axis] for axis in self.axes)
-        return gradient.movedim(self.axes, last).reshape(self.rows, width)
+        return gradient.movedim(self.axes, last).reshape(self.rows, self.width)
 
 
 def read_site(
     view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...]
 ) -> Site | None:
     """Return the site where `view` enters `node`, or None if its gradient has no factored form."""
-    site = Site(node, view, shape, ())
+    site = Site(node, kind, view, shape, ())
     if kind in PRODUCTS and operand >= PRODUCTS[kind][0][0]:
         return _product(site, kind, operand)
     if view.repeated:
@@ -107,7 +141,7 @@ def _cell_bias(site: Site, operand: int) -> Site | None:
     product, output = site.node.next_functions[operand - 3]
     if product is None or output != 0:
         return None
-    return Site(product, site.view, tuple(results_of(product)[0].shape), (1,))
+    return Site(product, site.kind, site.view, tuple(results_of(product)[0].shape), (1,))
 
 
 def _conjugate(value: Any) -> Any:
@@ -128,12 +162,6 @@ def _broadcast(site: Site, gain: Any) -> Site:
     return site._replace(axes=tuple(a + shift for a in long_axes(site.view.shape)), gain=gain)
 
 
-def _features(node: Any, name: str) -> Tensor:
-    """Return a saved input, copied if it may be the user's own memory and change later."""
-    own = saved(node, name)
-    return own.detach() if own.grad_fn and base_of(own) is None else own.detach().clone()
-
-
 def alpha_of(node: Any, kind: str) -> Any:
     """Return the number that a matrix product is scaled by. Only those with a bias have one."""
     return saved(node, "alpha") if PRODUCTS[kind][0][0] else 1
@@ -145,7 +173,9 @@ def _product(site: Site, kind: str, operand: int) -> Site | None:
         return None
     (_, left_name), (right_operand, right_name) = PRODUCTS[kind]
     on_right = operand == right_operand
-    features = _features(site.node, left_name if on_right else right_name)
+    own = saved(site.node, left_name if on_right else right_name)
+    site = site._replace(borrowed=own.grad_fn is None or base_of(own) is not None)
+    features = own.detach()
     if features.layout != torch.strided:
         return None
     if rank == 1:
@@ -167,19 +197,26 @@ def _normalisation(site: Site, kind: str, operand: int) -> Site | None:
     if operand == 2:
         return site
     x = saved(node, "input").detach()
-    if kind == "FusedRmsNorm":
-        inverse = saved(node, "result1").detach().reshape(-1, 1)
-        normalised = x.reshape(len(inverse), -1) * inverse if x.numel() else x
-    elif kind in _BATCH_NORMS:
+    if kind in BATCH_NORMS:
         if saved(node, "training"):
             return None
-        mean, variance = saved(node, "running_mean"), saved(node, "running_var")
         eps = saved(node, "eps") if kind == "NativeBatchNorm" else saved(node, "epsilon")
-        normalised = ((x.movedim(1, -1) - mean) * (variance + eps).rsqrt()).movedim(-1, 1)
+        column = -1, *[1] * (rank - 2)
+        mean = saved(node, "running_mean").detach().clone().view(column)
+        inverse = (saved(node, "running_var").detach() + eps).rsqrt().view(column)
+    elif kind == "FusedRmsNorm":
+        mean, inverse = 0, saved(node, "result1").detach().reshape(-1, 1)
     else:
         mean, inverse = (saved(node, n).detach().reshape(-1, 1) for n in ("result1", "result2"))
-        normalised = (x.reshape(len(mean), -1) - mean) * inverse if x.numel() else x
-    return site._replace(gain=normalised.reshape(site.shape))
+    shape = site.shape
+
+    def gain(gradient: Tensor) -> Tensor:
+        if not x.numel():
+            return gradient
+        rows = x if kind in BATCH_NORMS else x.reshape(len(inverse), -1)
+        return (rows - mean).mul_(inverse).reshape(shape).mul_(gradient)
+
+    return site._replace(gain=gain)
 
 
 def _convolution(site: Site) -> Site | None:
@@ -187,16 +224,4 @@ def _convolution(site: Site) -> Site | None:
     node = site.node
     if saved(node, "groups") != 1 or saved(node, "transposed") or site.view.origin.dtype.is_complex:
         return None
-    window = site.view.shape[2:]
-    strides, paddings, dilations = (
-        tuple(own) * (len(window) // len(own))
-        for own in (saved(node, "stride"), saved(node, "padding"), saved(node, "dilation"))
-    )
-    patches = functional.pad(_features(node, "input"), [p for p in paddings[::-1] for _ in "lr"])
-    for axis, (size, stride, dilation) in enumerate(
-        zip(window, strides, dilations, strict=True), 2
-    ):
-        patches = patches.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-    site = site._replace(axes=(1,), is_convolution=True)
-    width = math.prod(site.view.shape[1:])
-    return site._replace(features=patches.movedim(1, len(window) + 1).reshape(site.rows, width))
+    return site._replace(axes=(1,), convolution=Convolution.of(node, site.view.shape))

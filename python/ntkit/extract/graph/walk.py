@@ -3,27 +3,17 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ntkit.errors import NTKValueError
-from ntkit.extract.graph.sites import ELEMENTWISE, LAYER_NORMS, PRODUCTS, Site, read_site
-from ntkit.extract.graph.views import RESHAPES, Shared, View, follow, long_shape
+from ntkit.extract.graph.axes import Edge, Operation, find_steps
+from ntkit.extract.graph.sites import ELEMENTWISE, PRODUCTS, Site, read_site
+from ntkit.extract.graph.views import Shared, View, follow, long_shape
 from ntkit.torch_internals import can_read_graphs, gradient_hooks, kind_of, results_of, saved
-
-Edge: TypeAlias = tuple[Any, int]  # A node, and one of its outputs.
-
-# Operations that cannot move a gradient from one row to another while every operand and result
-# has one row per sample. An operation that is missing here costs a numerical check, nothing more.
-ROW_WISE = RESHAPES | {
-    *("Addmm", "Mm", "Cat", "Slice", "Where"),
-    *("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Pow", "Reciprocal", "Sqrt", "Rsqrt", "Abs"),
-    *("Sin", "Cos", "Sinc", "Exp", "Expm1", "Log", "Log1P", "Erf", "Tanh", "Sigmoid", "Softplus"),
-    *("Relu", "LeakyRelu", "Elu", "Gelu", "Silu", "Mish", "Hardtanh", "Clamp", "ClampMin"),
-}
 
 
 @dataclass
@@ -38,8 +28,9 @@ class Graph:
     uncovered: dict[int, Tensor] = field(default_factory=dict)
     left_out: list[Tensor] = field(default_factory=list)  # Other tensors that require grad.
     dtypes: set[torch.dtype] = field(default_factory=set)  # Of all that the parameters affect.
-    # The graph's shape alone proves that row n of every site belongs to sample n.
-    row_wise: bool = True
+    # Where each sample lies in each value, if the graph's shape proves that. See `find_steps`.
+    steps: dict[Edge, int] = field(default_factory=dict)
+    above_sites: set[Any] = field(default_factory=set)  # Nodes that a pass to all sites must run.
     # A hook or a custom Function takes part in the backward pass, which may then not be linear.
     has_user_code: bool = False
     counts_lookups: bool = False  # A table's gradient is divided by how often each index occurs.
@@ -58,7 +49,8 @@ def read_graph(
 
     views: dict[Edge, View] = {}
     readable = can_read_graphs()
-    affected = set()  # Nodes that depend on both a parameter and the data.
+    affected: dict[Any, Operation] = {}  # Nodes that depend on both a parameter and the data.
+    leading: set[Any] = set()  # Those that have a site, or lead to one.
     for node, operands in _operands_first(output.grad_fn):
         kind = kind_of(node.__class__)
         if kind == "CppFunction" and node.name() == "torch::autograd::Identity":
@@ -80,7 +72,7 @@ def read_graph(
                 "Pass use_reentrant=False to checkpoint()."
             )
         shared = {i: views[edge] for i, edge in enumerate(operands) if edge in views}
-        from_data = [i for i, edge in enumerate(operands) if edge[0] in affected]
+        from_data = [(i, edge) for i, edge in enumerate(operands) if edge[0] in affected]
         if not (readable and (shared or from_data)):
             continue
         graph.has_user_code |= isinstance(node, BackwardCFunction)
@@ -111,22 +103,25 @@ def read_graph(
                 views[node, i] = View(origin, origin.shape)
             continue
 
-        affected.add(node)
+        affected[node] = Operation(node, kind, shape, from_data)
         if not from_data:
             graph.doubtful.add(node)
-        graph.row_wise &= _keeps_rows(node, kind, shape, samples, node is output.grad_fn)
-        graph.row_wise &= not (kind in PRODUCTS and PRODUCTS[kind][1][0] in from_data)
+        if any(edge[0] in leading for _, edge in from_data):
+            graph.above_sites.add(node)
+            leading.add(node)
         # A weight comes before its bias.
         for i in reversed(shared) if kind in PRODUCTS else shared:
             graph.reached |= shared[i].origin.leaves
             if site := sites[i]:
                 graph.sites.append(site)
-                graph.row_wise &= site.axes in ((), (len(shape) - 1,))
+                leading.add(site.node)
             else:
                 graph.uncovered |= shared[i].origin.leaves
     if last := views.get((output.grad_fn, output.output_nr)):
         graph.reached |= last.origin.leaves
         graph.uncovered |= last.origin.leaves
+    if not (graph.has_user_code or graph.counts_lookups or derived):
+        graph.steps = find_steps([*affected.values()], (output.grad_fn, output.output_nr), samples)
     return graph
 
 
@@ -146,13 +141,6 @@ def _needs_no_data(
         return False
     size = math.prod(shape)
     return len(shared) == len(operands) or any(math.prod(v.shape) == size for v in shared.values())
-
-
-def _keeps_rows(node: Any, kind: str, shape: tuple[int, ...], samples: int, last: bool) -> bool:
-    if last and kind in RESHAPES and shape == (samples,):
-        return True
-    known = kind in ROW_WISE or (kind in LAYER_NORMS and len(saved(node, "normalized_shape")) == 1)
-    return known and shape[:-1] in ((samples,), (1, samples))
 
 
 def _operands_first(root: Any) -> Iterator[tuple[Any, list[Edge]]]:
