@@ -1,5 +1,6 @@
 """Evaluates a model in chunks of samples, when its factors exceed the memory budget."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable
@@ -68,12 +69,18 @@ class _Chunks:
         self._ranges = even_ranges(len(batch), size)
         self._tangents: dict[str, Tensor] = {}
 
+    def _block(self, samples: slice, share: float, probed: bool) -> Held:
+        """Evaluate a chunk. Its parts must suit the whole batch, and not only its few samples."""
+        block = self._evaluate(self._batch.slice(samples), share, probed)
+        parts = {name: tuple(part.settled() for part in own) for name, own in block.parts.items()}
+        return dataclasses.replace(block, parts=parts)
+
     def first_pass(self, selection: Selection, why: str) -> Chunked:
         seen, explicit, cost, size = [], set(), Cost(0, 0), self._size
         parameters: dict[str, Parameter] = {}
         for rows in self._ranges:
             try:
-                block = self._evaluate(self._batch.slice(rows), _SHARE * (size + 1) / size, False)
+                block = self._block(rows, _SHARE * (size + 1) / size, False)
             except NTKError as error:
                 where = f"This is in the chunk that starts at row {rows.start:,}."
                 raise type(error)(f"{error} {why} {where}") from error
@@ -147,7 +154,7 @@ class _Chunks:
         return block
 
     def _agrees(self, samples: slice) -> Held | None:
-        block = self._evaluate(self._batch.slice(samples), math.inf, True)
+        block = self._block(samples, math.inf, True)
         pairs, tight = zip(self._witness(block), self._seen, strict=True), samples in self._ranges
         same = all(nearly_equal(now, then[samples], then, tight) for now, then in pairs)
         return block if same else None

@@ -6,6 +6,7 @@ to the host once, and then confirmed on all rows together, so a GPU is waited fo
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -13,14 +14,25 @@ from torch import Tensor
 
 from ntkit.arrays import on_host
 from ntkit.jacobian.parts import Dense, Outer, Part, Projected, Reserve, Sparse, add_up
+from ntkit.memory import allocate, chosen_budget
 
 SPARSE_COST = 16  # A sparse entry costs at least this many dense ones.
 _HEAD = 4  # Rows. Most pairs of factors differ within them.
+_WRITING_COST = 32  # Writing a number to new memory and reading it again, in multiply-adds.
+_STACKED = 2**18  # Numbers in the factors that one batched product takes.
 
 
 def worth_factoring(outers: int, rows: int, columns: int) -> bool:
     """Return whether so many outer products cost less than their sum. S of them make S² terms."""
     return outers == 1 or 0 < outers * outers * (rows + columns) <= rows * columns
+
+
+def worth_pairing(samples: int, outputs: int, positions: int, fan_in: int, fan_out: int) -> bool:
+    """Return whether a Gram over positions takes less time, and less memory, than writing out."""
+    size, partners = outputs * fan_in * fan_out, (samples + 1) / 2
+    paired = partners * positions**2 * (fan_in + outputs**2 * (fan_out + _WRITING_COST))
+    written = size * (positions + _WRITING_COST + partners * outputs)
+    return paired < written and positions * (fan_in + outputs * fan_out) < size
 
 
 def consolidate(
@@ -62,7 +74,24 @@ def _cheapest(
     elif len(parts) == 1:
         return (first,)
     reserve(first.backprops.shape[1] * first.size)
-    return (Dense(add_up(parts)),)
+    if merged is None or isinstance(first, Projected):
+        return (Dense(add_up(parts)),)
+    return (Dense(_sum_of_products(merged)),)
+
+
+def _sum_of_products(outers: Sequence[Outer]) -> Tensor:
+    """Write out a sum of outer products of one shape, as one matrix product for each row of J."""
+    g, (rows, columns) = outers[0].backprops, outers[0].matrix
+    shape = *g.shape[:2], rows * columns
+    fresh = chosen_budget() == math.inf
+    total = allocate(shape, g.dtype, g.device) if fresh else g.new_empty(shape)
+    room = min(_STACKED if g.is_cpu else 64 * _STACKED, chosen_budget() / 128)
+    step = max(int(room) // max(g.shape[1] * len(outers) * (rows + columns), 1), 1)
+    sides = [[outer.sides[i].expand(*g.shape[:2], -1) for outer in outers] for i in (0, 1)]
+    for some in (slice(start, start + step) for start in range(0, len(g), step)):
+        down, along = (torch.stack([t[some] for t in own], 2).flatten(0, 1) for own in sides)
+        torch.bmm(down.mT, along, out=total[some].view(len(down), rows, columns))
+    return total
 
 
 def _upright(outer: Outer) -> Outer:
@@ -114,6 +143,8 @@ def _merge(
                 break
         else:
             kept.append((outer, head))
+            if not worth_factoring(len(kept), *outer.matrix):  # They will be written out anyway.
+                return tuple(outers)
     return tuple(outer for outer, _ in kept)
 
 

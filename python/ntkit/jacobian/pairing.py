@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from ntkit.errors import NTKValueError
+from ntkit.full_precision import ordinary_torch
 from ntkit.jacobian.matching import pairs_of
 from ntkit.jacobian.parts import (
     Dense,
     Outer,
     Part,
+    Positional,
     Projected,
     Sparse,
     add_up,
@@ -57,6 +59,7 @@ class _Sum:
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype, self._terms = dtype, Terms([], [])
         self._plain: list[tuple[Tensor, Tensor]] = []  # Each stands for G G'ᵀ.
+        self._entries: Tensor | None = None  # A summand that has been computed here already.
 
     def add(self, ours: Sequence[Part], theirs: Sequence[Part]) -> bool:
         """A parameter's parts are all alike, so only the first pair can fail."""
@@ -80,6 +83,14 @@ class _Sum:
         if one.transposed != other.transposed:  # <g fᵀ, f' g'ᵀ> pairs f with g' and g with f'.
             f, g = g, f.expand(-1, g.shape[1], -1)
         self._terms.fused.append(Term(Side(one.features, one.backprops), Side(f, g), 0.0))
+        return True
+
+    def positional(self, one: Positional, other: Positional) -> bool:
+        if (one.widths, one.transposed) != (other.widths, other.transposed):
+            return False
+        with ordinary_torch(one.backprops.device):
+            own = _over_positions(one, other, torch.promote_types(self._dtype, one.backprops.dtype))
+        self._entries = own if self._entries is None else self._entries + own
         return True
 
     def projected(self, one: Projected, other: Projected) -> bool:
@@ -108,6 +119,10 @@ class _Sum:
                 by_right[id(right)] = by_right[id(right)][0].to(self._dtype) + left, right
             else:
                 by_right[id(right)] = left, right
+        if self._entries is not None:  # A matrix is its own Gram with the identity.
+            left = self._entries.flatten(2)
+            identity = torch.eye(left.shape[2], dtype=left.dtype, device=left.device)
+            by_right[id(identity)] = left, identity.unflatten(0, self._entries.shape[2:])
         for left, right in by_right.values():
             fused.append(Term(Side(left[:, :1, :0], left), Side(right[:, :1, :0], right), 1.0))
         return self._terms
@@ -120,8 +135,26 @@ _RULES: dict[tuple[type, type], Callable[[_Sum, Any, Any], bool]] = {
     (Dense, Outer): _Sum.outer,
     (Dense, Dense): _Sum.dense,
     (Sparse, Sparse): _Sum.sparse,
+    (Positional, Positional): _Sum.positional,
     (Projected, Projected): _Sum.projected,
 }
+
+
+def _over_positions(one: Positional, other: Positional, dtype: torch.dtype) -> Tensor:
+    """Return the two parts' Gram, (samples, outputs, samples', outputs'), a sample at a time."""
+    ours = one.by_position(dtype)
+    theirs = ours if one is other else other.by_position(dtype)
+    total = ours[1].new_empty(*ours[1].shape[:2], *theirs[1].shape[:2])
+    for n in range(len(total)):
+        stop = n + 1 if one is other else total.shape[2]
+        f, g = (
+            (b[:stop].flatten(0, 2) @ a[n].flatten(0, 1).T).view(stop, *b.shape[1:3], *a.shape[1:3])
+            for a, b in zip(ours, theirs, strict=True)
+        )
+        total[n, :, :stop] = g.mul_(f).sum((2, 4)).permute(2, 0, 1)
+        if one is other:
+            total[:n, :, n] = total[n, :, :n].permute(1, 2, 0)
+    return total
 
 
 def _as_column(part: Part) -> Outer:

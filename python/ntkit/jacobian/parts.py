@@ -1,4 +1,4 @@
-"""Defines the four forms that a parameter's columns of the Jacobian can take.
+"""Defines the five forms that a parameter's columns of the Jacobian can take.
 
 Entry [n, a] of a part is the gradient of output a of sample n, with the parameter flattened. The
 real and imaginary parts of a complex parameter are neighbouring entries. A parameter that the model
@@ -92,6 +92,10 @@ class Part(ABC):
 
     def with_own_features(self) -> "Part":
         """Copy the features, which may be activations that the user holds and changes later."""
+        return self
+
+    def settled(self) -> "Part":
+        """Return the part in a form that suits any number of samples, and can be stored."""
         return self
 
     # The rest take the part of a value back through the operation that made that value.
@@ -192,6 +196,10 @@ class Outer(Part):
         down, along = (side.to(total.dtype) for side in self.sides)
         total.unflatten(2, self.matrix).addcmul_(down.unsqueeze(3), along.unsqueeze(2))
 
+    def expand(self, dtype: torch.dtype | None = None) -> Tensor:
+        down, along = (side.to(dtype or self.backprops.dtype) for side in self.sides)
+        return (down.unsqueeze(3) * along.unsqueeze(2)).flatten(2)
+
     def _near_and_far(self) -> tuple[Tensor, Tensor, bool]:
         """Return the factors as `Bilinear` takes them, and whether `near` indexes the rows. It
         meets the vectors outside a matrix product, so it should be the narrower."""
@@ -242,6 +250,84 @@ class Outer(Part):
             )
             for a, b in ((down.real, along), (down.imag, 1j * along))
         ]
+
+
+@dataclass(eq=False, slots=True)
+class Positional(Part):
+    """The gradient is a sum of outer products, one for each position in a sequence or an image.
+
+    An entry of the kernel is then a sum over pairs of positions. For a few samples and a wide layer
+    that costs less than writing the gradients out. A kernel that lasts gets the part `settled`.
+    """
+
+    features: Tensor  # (samples, 1, positions × in). The backprops are positions × out wide.
+    positions: int
+    transposed: bool  # As for `Outer`.
+
+    @staticmethod
+    def of(features: Tensor, backprops: Tensor, transposed: bool) -> "Positional":
+        """Copy features, (samples, positions, in), and backprops, (samples, outputs, positions,
+        out). The backprops take the gradient's magnitude, or its NaN, as a `Dense` part's have."""
+        largest = torch.maximum(features.amax((1, 2)), -features.amin((1, 2)))
+        scale = largest.log2().floor().exp2().view(-1, 1, 1)
+        f, g = features.new_empty(features.shape), backprops.new_empty(backprops.shape)
+        torch.div(features, scale.masked_fill(scale == 0, 1), out=f)
+        torch.mul(backprops, scale.unsqueeze(1), out=g)
+        return Positional(g.flatten(2), f.flatten(1).unsqueeze(1), features.shape[1], transposed)
+
+    def by_position(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the features and the backprops, each (samples, outputs or 1, positions, width)."""
+        f, g = (
+            t.to(dtype).unflatten(2, (self.positions, t.shape[2] // self.positions))
+            for t in self.tensors()
+        )
+        return f, g
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.features.shape[2] // self.positions, self.backprops.shape[2] // self.positions
+
+    @property
+    def size(self) -> int:
+        return self.widths[0] * self.widths[1]
+
+    def cost(self) -> Cost:
+        return Cost(self.positions * self.size, self.positions**2 * sum(self.widths))
+
+    def select(self, choose: Choose) -> "Positional":
+        g, f = choose(self.backprops), choose(self.features)
+        return Positional(g, f, self.positions, self.transposed)
+
+    def expand(self, dtype: torch.dtype | None = None) -> Tensor:
+        f, g = self.by_position(dtype or self.backprops.dtype)
+        return (f.mT @ g if self.transposed else g.mT @ f).flatten(2)
+
+    def add_to(self, total: Tensor) -> None:
+        total += self.expand(total.dtype)
+
+    def vjp(self, vectors: Tensor, queue: list[Bilinear]) -> Callable[[], Tensor]:
+        f, g = self.by_position(vectors.dtype)
+        f, g = f.flatten(0, 2), torch.einsum("nak,naso->knso", vectors, g).flatten(1, 2)
+        total = (f.T @ g if self.transposed else g.mT @ f).flatten(1)
+        return lambda: total
+
+    def jvp(self, tangents: Tensor, out: Tensor, queue: list[Bilinear]) -> None:
+        f, g = self.by_position(out.dtype)
+        matrices = tangents.unflatten(1, self.widths if self.transposed else self.widths[::-1])
+        moved = f.flatten(0, 2) @ (matrices if self.transposed else matrices.mT)
+        out += torch.einsum("knso,naso->nak", moved.unflatten(1, (len(f), self.positions)), g)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.features, self.backprops]
+
+    def norms(self, norm: Choose) -> Tensor:
+        return norm(self.backprops) * norm(self.features)
+
+    def settled(self) -> Part:
+        return Dense(self.expand())
+
+    def with_own_features(self) -> Part:
+        return self.settled()
 
 
 @dataclass(eq=False, slots=True)

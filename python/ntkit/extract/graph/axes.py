@@ -46,30 +46,43 @@ class Operation(NamedTuple):
     operands: list[tuple[int, Edge]]  # Those that do so too, each with its position.
 
 
-def find_steps(operations: Sequence[Operation], output: Edge, samples: int) -> dict[Edge, int]:
+def find_steps(
+    operations: Sequence[Operation], output: Edge, samples: int
+) -> tuple[dict[Edge, int], set[Any]]:
     """Return the step of each value that the output depends on, or nothing if there is no proof.
-    Each of the `operations` comes after its operands."""
+    Each of the `operations` comes after its operands.
+
+    Values that all samples meet, such as an embedding of positions, have no step. If those are
+    all that stands in the way, the nodes behind them are returned as well.
+    """
     shapes = {operation.node: operation.shape for operation in operations}
 
     def shape_of(edge: Edge) -> Shape:
         return tuple(results_of(edge[0])[edge[1]].shape) if edge[1] else shapes[edge[0]]
 
     if samples < 2 or output[0] not in shapes:
-        return {}
+        return {}, set()
     steps = {output: math.prod(shape_of(output)) // samples}
     used: dict[Any, list[Edge]] = {output[0]: [output]}
+    shared: set[Any] = set()
     for operation in reversed(operations):
+        if operation.node in shared:
+            shared.update(edge[0] for _, edge in operation.operands)
+            continue
         for result in used[operation.node]:
             if result[1] and operation.kind not in (*_CUTS, "Unbind"):
-                return {}
+                return {}, set()
             for position, edge in operation.operands:
                 shapes_met = shape_of(edge), shape_of(result)
                 step = _operand_step(operation, position, *shapes_met, steps[result], samples)
+                if not step and (operation.kind in POINTWISE or operation.kind in PRODUCTS):
+                    shared.add(edge[0])
+                    continue
                 if edge not in steps:
                     used.setdefault(edge[0], []).append(edge)
                 if not step or steps.setdefault(edge, step) != step:
-                    return {}
-    return steps
+                    return {}, set()
+    return ({}, shared) if shared else (steps, shared)
 
 
 def locate(shape: Shape, step: int, samples: int) -> tuple[int, int] | None:

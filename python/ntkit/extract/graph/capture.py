@@ -16,7 +16,7 @@ from ntkit.extract.graph.forward import Run, Runner, require_precision
 from ntkit.extract.graph.independence import Probe, is_proven
 from ntkit.extract.graph.ownership import Ownership, find_layouts, settle
 from ntkit.extract.graph.reference import Reference
-from ntkit.extract.graph.site_parts import site_parts, summation
+from ntkit.extract.graph.site_parts import site_parts, summation, upright
 from ntkit.extract.meter import Meter
 from ntkit.extract.selection import Found, Selection
 from ntkit.jacobian.merging import consolidate
@@ -131,13 +131,13 @@ def _from_sites(
         unsure.update(leaves if graph.sites[i].needs_check or not proven else ())
         if layout is not None and not leaves <= uncovered:
             wanted[i] = layout
-            if chosen := summation(graph.sites[i], layout, meter):
-                sums[i] = chosen
+            if chosen := summation(graph.sites[i], layout, run.output.shape[1], meter):
+                sums[i], graph.sites[i] = chosen, upright(graph.sites[i])
                 carrier.explicit.update(leaves if graph.sites[i].convolution else ())
     spend = again is not None and bool(sums) and not (uncovered or unsure)
     backprops = output_backprops(run, sums, meter, again is not None, spend)
     for i, layout in wanted.items():
-        site, rows = graph.sites[i], backprops[i]
+        site, rows = upright(graph.sites[i]), backprops[i]
         parts: list[Part] = [Dense(rows)] if i in sums else site_parts(site, layout, rows, meter)
         for part in parts:
             carrier.add(site.view, part)

@@ -119,8 +119,8 @@ class Dataflow:
         self._classes[id(tensor)] = weakref.ref(tensor), kind, kind and writes_to(tensor)
 
     def _class_of(self, tensor: Tensor, written: bool = False) -> int | None:
-        """Return None for a tensor that was made, or changed, where no mode can see: in TorchScript,
-        say. `written` allows for the one write of the call that has just been made."""
+        """Return None for a tensor that was made, or changed, where no mode can see, as in
+        TorchScript. `written` allows for the one write of the call just made."""
         known, kind, writes = self._classes.get(id(tensor), (None, 0, 0))
         if known is None or known() is not tensor:
             return None

@@ -147,8 +147,7 @@ class Carrier:
         samples, outputs, _ = parts[0].backprops.shape
         meter, sizes = self._meter, [real_size(leaf) for leaf in leaves]
         meter.reserve(outputs * sum(sizes))
-        device = parts[0].backprops.device
-        whole = [torch.empty(samples, outputs, n, dtype=meter.dtype, device=device) for n in sizes]
+        whole = [meter.empty((samples, outputs, size), meter.dtype) for size in sizes]
         step = meter.samples_at_a_time(outputs * max(value.size, *sizes))
         for rows in (slice(start, start + step) for start in range(0, samples, step)):
             some = [part.select(operator.itemgetter(rows)) for part in parts]
@@ -166,10 +165,9 @@ def _pull_each(value: Shared, gradients: Tensor, leaves: list[Tensor]) -> Sequen
         pulled = torch.autograd.grad(
             [edge], leaves, [gradient], retain_graph=True, allow_unused=True
         )
-        return [
-            torch.zeros_like(leaf) if g is None else g.to_dense()
-            for leaf, g in zip(leaves, pulled, strict=True)
-        ]
+        pairs = zip(leaves, pulled, strict=True)
+        whole = (torch.zeros_like(leaf) if g is None else g for leaf, g in pairs)
+        return [g if g.layout == torch.strided else g.to_dense() for g in whole]  # vmap copies.
 
     try:
         with warnings.catch_warnings():

@@ -61,9 +61,8 @@ def find_layouts(run: Run) -> Ownership:
     if samples == 0:
         return Ownership([None if site.rows else Layout(1, 0, 1) for site in sites])
     if run.graph.steps and not run.graph.has_user_code:
-        layouts = [_by_step(site, run.graph.steps[site.node, 0], samples) for site in sites]
-        if all(layouts):
-            return Ownership(layouts, proven=True)
+        steps = run.graph.steps
+        return Ownership([_by_step(s, steps[s.node, 0], samples) for s in sites], proven=True)
     if samples == 1 or not sites:
         return Ownership([Layout(1, samples, site.rows // samples) for site in sites])
 
@@ -105,9 +104,9 @@ def settle(run: Run, found: Ownership) -> tuple[Run, Ownership]:
         found = find_layouts(run)
 
 
-def _by_step(site: Site, step: int, samples: int) -> Layout | None:
-    if (place := locate(site.shape, step, samples)) is None or place[0] in site.axes:
-        return None
+def _by_step(site: Site, step: int, samples: int) -> Layout:
+    place = locate(site.shape, step, samples)
+    assert place is not None
     later = (n for axis, n in enumerate(site.shape) if axis > place[0] and axis not in site.axes)
     inner = place[1] * math.prod(later)
     return Layout(site.rows // (samples * inner), samples, inner)

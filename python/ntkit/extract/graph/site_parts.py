@@ -9,23 +9,45 @@ from torch import Tensor
 from ntkit.extract.graph.backward import Summation, at_precision
 from ntkit.extract.graph.ownership import Layout
 from ntkit.extract.graph.sites import Site
+from ntkit.extract.graph.views import View, long_shape
 from ntkit.extract.meter import Meter
-from ntkit.jacobian.merging import worth_factoring
-from ntkit.jacobian.parts import Dense, Outer, Part, Sparse
+from ntkit.jacobian.merging import worth_factoring, worth_pairing
+from ntkit.jacobian.parts import Dense, Outer, Part, Positional, Sparse
 from ntkit.torch_internals import results_of
 
 
-def summation(site: Site, layout: Layout, meter: Meter) -> Summation | None:
+def upright(site: Site) -> Site:
+    """Restate the site of a transposed weight, as `nn.Linear` has, as one of the weight itself.
+    Gradients that are written out then need no transposing."""
+    view = site.view
+    if not view.flipped or site.features is None:
+        return site
+    matrix = (site.features.shape[1], site.width)[:: 1 if site.transposed else -1]
+    if matrix != (view.shape[-2:] if view.repeated else long_shape(view.shape)):
+        return site
+    turned = View(view.origin, matrix[::-1], scale=view.scale)
+    return site._replace(view=turned, transposed=not site.transposed)
+
+
+def _is_paired(site: Site, layout: Layout, outputs: int, meter: Meter) -> bool:
+    if not site.fan_in or not site.rows or results_of(site.node)[0].dtype != meter.dtype:
+        return False
+    return worth_pairing(layout.samples, outputs, layout.repeats, site.fan_in, site.width)
+
+
+def summation(site: Site, layout: Layout, outputs: int, meter: Meter) -> Summation | None:
     """Choose the form of a site's parts. If writing each sample's gradient out costs least, reserve
     that for one output and return the function that does it. Otherwise the rows are kept."""
-    size, fan_in = math.prod(site.view.shape), site.fan_in
-    if site.positions is not None or not (size and site.rows):
+    size, fan_in = site.width * (site.fan_in or 1), site.fan_in
+    if site.positions is not None or not (math.prod(site.view.shape) and site.rows):
         return None
     if layout.repeats == 1 and layout.table is None:
         return None
     if fan_in is not None and worth_factoring(layout.repeats, fan_in, site.width):
         return None
     if results_of(site.node)[0].dtype != meter.dtype:  # It is complex, or more precise.
+        return None
+    if _is_paired(site, layout, outputs, meter):
         return None
     meter.reserve(size)
     return partial(_sum_rows if fan_in is None else _sum_products, layout, meter)
@@ -40,11 +62,11 @@ def _sum_rows(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Ten
 
 def _sum_products(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Tensor:
     samples, convolution = layout.samples, site.convolution
-    out = meter.empty((samples, math.prod(site.view.shape)), meter.dtype)
+    out = meter.empty((samples, site.width * (site.fan_in or 1)), meter.dtype)
     if convolution and layout.table is None and (layout.outer, len(gradient)) == (1, samples):
         convolution.by_image(gradient, out, meter)
         return out
-    features = site.own_features() if site.features is None else site.features
+    features = site.lent_features()
     f, g = layout.split(at_precision(features, meter.dtype)), layout.split(site.backprops(gradient))
     down, along = (f, g) if site.transposed else (g, f)
     torch.bmm(down.mT, along, out=out.view(samples, down.shape[2], along.shape[2]))
@@ -68,11 +90,17 @@ def site_parts(site: Site, layout: Layout, backprops: Tensor, meter: Meter) -> l
         # A weight and its bias go on sharing one tensor, so that they can share a term.
         return [Dense(backprops if plain else layout.split(backprops).sum(1))]
 
+    fan_in, outputs = site.fan_in, backprops.shape[1]
+    factored = worth_factoring(layout.repeats, fan_in, site.width)
+    if not factored and _is_paired(site, layout, outputs, meter):
+        meter.reserve(outputs * fan_in * site.width)  # It may yet be written out.
+        f = layout.split(at_precision(site.lent_features(), meter.dtype))
+        return [Positional.of(f, layout.split(backprops).transpose(1, 2), site.transposed)]
     features = at_precision(site.own_features(), meter.dtype)
     if plain:
         return [Outer.of(features.unsqueeze(1), backprops, site.transposed)]
     f, g = layout.split(features), layout.split(backprops)
-    if worth_factoring(layout.repeats, f.shape[2], g.shape[3]):
+    if factored:
         return [Outer.of(f[:, s, None], g[:, s], site.transposed) for s in range(layout.repeats)]
     meter.reserve(g.shape[2] * f.shape[2] * g.shape[3])
     formula = "nsi,nsao->naio" if site.transposed else "nsi,nsao->naoi"

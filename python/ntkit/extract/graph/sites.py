@@ -76,13 +76,16 @@ class Site(NamedTuple):
             return math.prod(self.convolution.weight_shape[1:])
         return None if self.features is None else self.features.shape[1]
 
-    def own_features(self) -> Tensor:
-        """Return the features, (rows, in), in memory that the user cannot change."""
+    def lent_features(self) -> Tensor:
+        """Return the features, (rows, in), in memory that may be the user's and change later."""
         if self.convolution is not None:
-            patches = self.convolution.patches()
-            return patches.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+            return self.convolution.patches().flatten(0, 1)
         assert self.features is not None
-        return self.features.clone() if self.borrowed else self.features
+        return self.features
+
+    def own_features(self) -> Tensor:
+        features = self.lent_features()
+        return features.clone() if self.borrowed else features
 
     @property
     def rows(self) -> int:
@@ -224,4 +227,6 @@ def _convolution(site: Site) -> Site | None:
     node = site.node
     if saved(node, "groups") != 1 or saved(node, "transposed") or site.view.origin.dtype.is_complex:
         return None
-    return site._replace(axes=(1,), convolution=Convolution.of(node, site.view.shape))
+    return site._replace(
+        axes=(1,), convolution=Convolution.of(node, site.view.shape), borrowed=True
+    )

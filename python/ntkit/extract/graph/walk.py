@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ntkit.errors import NTKValueError
-from ntkit.extract.graph.axes import Edge, Operation, find_steps
+from ntkit.extract.graph.axes import Edge, Operation, find_steps, locate
 from ntkit.extract.graph.sites import ELEMENTWISE, PRODUCTS, Site, read_site
 from ntkit.extract.graph.views import Shared, View, follow, long_shape
 from ntkit.torch_internals import can_read_graphs, gradient_hooks, kind_of, results_of, saved
@@ -41,11 +41,34 @@ def read_graph(
 ) -> Graph:
     """Find the sites and derived values between `output` and the `selected` parameters. `derived`
     holds doubtful nodes that have been found not to meet the data."""
+    first, operations = _walk(output, samples, selected, derived)
+    if first.has_user_code or first.counts_lookups or derived:
+        return first
+    graph, shared = first, set[Any]()
+    while True:
+        steps, more = find_steps(operations, (output.grad_fn, output.output_nr), samples)
+        if steps and all(_has_rows_by_sample(site, steps, samples) for site in graph.sites):
+            graph.steps = steps
+            return graph
+        if not more & graph.doubtful:
+            return first
+        shared |= more
+        graph, operations = _walk(output, samples, selected, shared)
+
+
+def _has_rows_by_sample(site: Site, steps: dict[Edge, int], samples: int) -> bool:
+    place = locate(site.shape, steps[site.node, 0], samples)
+    return place is not None and place[0] not in site.axes
+
+
+def _walk(
+    output: Tensor, samples: int, selected: Callable[[Tensor], bool], derived: Collection[Any]
+) -> tuple[Graph, list[Operation]]:
     graph = Graph()
     if output.grad_fn is None:
         if output.requires_grad and selected(output):
             graph.reached[id(output)] = graph.uncovered[id(output)] = output
-        return graph
+        return graph, []
 
     views: dict[Edge, View] = {}
     readable = can_read_graphs()
@@ -120,9 +143,7 @@ def read_graph(
     if last := views.get((output.grad_fn, output.output_nr)):
         graph.reached |= last.origin.leaves
         graph.uncovered |= last.origin.leaves
-    if not (graph.has_user_code or graph.counts_lookups or derived):
-        graph.steps = find_steps([*affected.values()], (output.grad_fn, output.output_nr), samples)
-    return graph
+    return graph, list(affected.values())
 
 
 def depends_on(tensor: Tensor, selected: Callable[[Tensor], bool]) -> bool:
