@@ -12,11 +12,14 @@ from ntkit.arrays import real_entries, real_size
 from ntkit.extract.graph.forward import Run, backward_failure
 from ntkit.extract.graph.sites import Site
 from ntkit.extract.meter import Meter
-from ntkit.memory import keep_to_budget
+from ntkit.memory import keep_to_budget, return_freed_memory
 from ntkit.torch_internals import results_of, with_memory
 
 # It takes a site and the gradient by its node's value, and gives each sample's own sum over rows.
 Summation: TypeAlias = Callable[[Site, Tensor], Tensor]
+
+# After so many bytes of sums, the memory of a graph that is being freed goes back to the system.
+_RETURN_AFTER = 2**25
 
 
 def pull_back(
@@ -48,12 +51,17 @@ def _pull_and_sum(
     """
     keep_to_budget()
     sites, results, handles = run.graph.sites, dict[int, Tensor](), []
+    written = 0
 
     def take(i: int, gradients: Sequence[Tensor | None]) -> None:
+        nonlocal written
         site, gradient = sites[i], _or_zeros(sites[i], gradients[0], cotangent)
         results[i] = sums[i](site, with_memory(gradient)) if i in sums else site.backprops(gradient)
         if last and i in sums:
             sites[i] = site._replace(features=None, gain=1.0, convolution=None)
+            if (written := written + results[i].nbytes) > _RETURN_AFTER and gradient.is_cpu:
+                written = 0
+                return_freed_memory()
 
     passed = run.graph.above_sites if private else ()
     early = {i for i in sums if sites[i].node in passed and not sites[i].needs_check}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
 from ntkit.extract.meter import Meter
 from ntkit.torch_internals import saved
@@ -51,7 +52,7 @@ class Convolution(NamedTuple):
             gradient.is_cpu
             and gradient.dtype == torch.float32
             and gradient.ndim == 4
-            and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+            and torch.backends.mkldnn.is_available()
             and torch.backends.mkldnn.enabled
             and positions >= 2 * width
             and min(self.weight_shape[1:]) > 1
@@ -65,7 +66,7 @@ class Convolution(NamedTuple):
                 x, own = (t.flatten(0, 1).unsqueeze(0) for t in (self.images[images], own))
                 shape = len(to) * width, *self.weight_shape[1:]
                 settings = self.strides, self.paddings, self.dilations, len(to)
-                pulled = torch.nn.grad.conv2d_weight(x, shape, own, *settings)
+                pulled = conv2d_weight(x, shape, own, *settings)
                 to.copy_(pulled.reshape(to.shape))
             else:
                 torch.bmm(own.flatten(2), self.patches(images), out=to.view(len(to), width, -1))
