@@ -18,7 +18,7 @@ from ntkit.torch_internals import results_of, with_memory
 # It takes a site and the gradient by its node's value, and gives each sample's own sum over rows.
 Summation: TypeAlias = Callable[[Site, Tensor], Tensor]
 
-# After so many bytes of gradients and their sums, what a spent graph has freed goes back to the
+# After so many bytes of sums and of feature maps, what a spent graph has freed goes back to the
 # system. glibc would keep it, and seldom use it again.
 _RETURN_AFTER = 2**25
 
@@ -60,7 +60,7 @@ def _pull_and_sum(
         results[i] = sums[i](site, with_memory(gradient)) if i in sums else site.backprops(gradient)
         if last and i in sums:
             sites[i] = site._replace(features=None, gain=1.0, convolution=None)
-            written += results[i].nbytes + (gradient.nbytes if site.fan_in else 0)
+            written += results[i].nbytes + (gradient.nbytes if site.convolution else 0)
             if written > _RETURN_AFTER and gradient.is_cpu:
                 written = 0
                 return_freed_memory()
