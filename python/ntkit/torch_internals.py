@@ -181,8 +181,8 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 
 def writes_to(tensor: Tensor) -> int:
-    """Count the writes to the tensor and its views."""
-    return tensor._version
+    """Count the writes to the tensor and its views. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def gradient_hooks(tensor: Tensor) -> Collection[Callable[..., Any]]:

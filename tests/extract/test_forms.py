@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -65,6 +66,19 @@ def test_a_kernel_that_lasts_or_is_chunked_has_its_gradients_written_out():
     assert_close(kernel.dense(), oracle.kernel(net, x))
     chunked = Request(net, {"x": x}).gram(chunk=3).left
     assert [type(block.parts["w"][0]) for _, block in chunked.blocks()] == [Dense, Dense]
+
+
+def test_many_rows_are_not_paired_over_positions():
+    """Their Gram would outgrow the gradients, and be formed whole even for a trace or a file."""
+    net = zoo.Net(lambda m, x: (x @ m.w).tanh().mean(1)[:, :4], w=(400, 12))
+    assert form_of(net, points(4, 4, 400)) == {Positional}
+    assert form_of(net, points(500, 4, 400)) == {Dense}
+
+
+def test_a_file_over_positions(tmp_path):
+    net, x = tokens(), points(3, 24)
+    ntkit.ntk(net, x, out=tmp_path / "kernel.npy")
+    assert_close(np.load(tmp_path / "kernel.npy"), oracle.kernel(net, x))
 
 
 def test_float64_sums_over_positions_stay_positive():

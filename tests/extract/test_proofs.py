@@ -97,6 +97,24 @@ def _without_grad(h):
     return h + 1e-10 * mean
 
 
+def _write_mean(to: torch.Tensor, h: torch.Tensor):
+    to.copy_(h.detach().mean(0))
+
+
+def _written_by_a_script(h, mean):
+    torch.jit.script(_write_mean)(mean, h)
+    return h + 1e-10 * mean
+
+
+def _running_mean(h):
+    mean, variance = h.new_zeros(8), h.new_ones(8)
+    twice = h[:, :, None].expand(-1, -1, 2)
+    torch.batch_norm(twice, None, None, mean, variance, True, 1e-10, 1e-5, False)
+    return h - mean
+
+
+_KEPT = torch.zeros(8, dtype=torch.float64)
+
 # Each is too faint to show in a run on one sample, and is shaped to get past the rules.
 FAINT = {
     "detached": _hidden,
@@ -107,6 +125,9 @@ FAINT = {
     "alias": _through_an_alias,
     "script": lambda h: torch.jit.script(_hidden)(h),
     "script in place": lambda h: (torch.jit.script(_hidden_in_place)(own := h * 1), own)[1],
+    "script into a new tensor": lambda h: _written_by_a_script(h, h.new_zeros(8)),
+    "script into an old tensor": lambda h: _written_by_a_script(h, _KEPT),
+    "side effect": _running_mean,
     "transposed": lambda h: h + 1e-10 * h.T,
     "column as a row": lambda h: h + 1e-10 * h[:, 0],
     "first row": lambda h: h + 1e-10 * h[0],
@@ -149,6 +170,62 @@ def test_noise_from_a_private_generator_behind_a_zero_gain(noise):
     net = zoo.two_layers(lambda m, x: m.b(m.a(x) * (m.g * noise(draws) + 1)), g=gain)
     with pytest.raises(ntkit.NTKError, match="forward pass is random"):
         ntkit.ntk(net, points(6, 3))
+
+
+def _largest(x: torch.Tensor) -> float:
+    return float(x.max())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("row", range(5))
+def test_a_range_that_a_script_reads_is_noticed_in_any_row(row):
+    largest, x = torch.jit.script(_largest), points(5, 3)
+    x[row, 0] = 2
+    with pytest.raises(ntkit.NTKError, match="samples interact"):
+        ntkit.ntk(zoo.two_layers(lambda m, x: m.b(m.a(x / largest(x)))), x)
+
+
+@pytest.mark.parametrize("source", ["numpy", "randn", "dropout"])
+def test_faint_noise_that_leaves_no_trace_in_a_generator(source):
+    draws, array = np.random.default_rng(0), np.zeros(5)
+    shared = torch.from_numpy(array)
+
+    def forward(m, x):
+        h, array[:] = m.a(x), draws.random(5)
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(int(draws.integers(1e9)))
+            if source == "dropout":
+                return h + 1e-10 * functional.dropout(h)
+            return h + 1e-10 * (shared if source == "numpy" else torch.randn(5))
+
+    with pytest.raises(ntkit.NTKError, match="forward pass is random"):
+        ntkit.ntk(zoo.Net(forward, a=nn.Linear(3, 5)), points(12, 3))
+
+
+@pytest.mark.parametrize("on_node", [False, True])
+@pytest.mark.parametrize("layer", [functional.conv1d, lambda x, w: x.flatten(1) @ w.flatten(1).T])
+def test_a_hook_from_before_the_call_counts(layer, on_node):
+    weight, x = nn.Parameter(points(3, 2, 2)), points(4, 2, 2, seed=1)
+    doubled = 2 * weight
+    if on_node:
+        doubled.grad_fn.register_prehook(lambda gradients: (3 * gradients[0],))
+    else:
+        doubled.register_hook(lambda gradient: 3 * gradient)
+
+    def model(x):
+        return layer(x, doubled).sin().flatten(1)
+
+    assert_close(ntkit.ntk(model, x, params=[weight]), oracle.kernel(model, x, parameters=[weight]))
+
+
+def test_a_graph_that_is_built_again_is_that_of_the_first_call():
+    def forward(m, x):
+        m.calls += 1
+        h = m.a(x.view(-1, 4, 3)).sin().mean(1) @ (m.u @ m.v)
+        return m.b(h * (1.0 if m.calls < 3 else 2.0))
+
+    net, x = zoo.two_layers(forward, u=(5, 2), v=(2, 5), calls=0), points(6, 12)
+    assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
 
 
 def test_a_model_that_is_edited_between_calls_is_noticed(checks):

@@ -9,6 +9,8 @@ import oracle
 import wild_zoo
 import zoo
 from ntkit.compat.torchntk import autograd_ntk
+from ntkit.jacobian.parts import Positional
+from ntkit.kernel.request import Request
 from ntkit.networks.factories import convert
 from oracle import assert_close, points
 
@@ -61,6 +63,25 @@ def test_the_second_device_makes_a_gpus_nodes(name, node, device, simulated):
         names.add((last := nodes.pop()).name())
         nodes += [operand for operand, _ in last.next_functions if operand]
     assert f"{node}Backward0" in names
+
+
+@pytest.mark.parametrize("outputs", ["matrix", "trace"])
+def test_a_gram_over_positions(outputs, device):
+    net = zoo.Net(lambda m, x: (m.a(x).sin() @ m.w).mean(1)[:, :2], a=nn.Linear(3, 90), w=(90, 90))
+    x, other = points(3, 8, 3), points(2, 9, 3, seed=1)
+    expected = [oracle.kernel(net, x, x2, outputs=outputs) for x2 in (None, other)]
+    net, x, other = convert(net, torch.float64, device), x.to(device), other.to(device)
+    ((_, block),) = Request(net, {"x": x}).gram().left.blocks()
+    assert type(block.parts["w"][0]) is Positional
+    assert_close(ntkit.ntk(net, x, outputs=outputs).cpu(), expected[0], 1e-11)
+    assert_close(ntkit.ntk(net, x, other, outputs=outputs).cpu(), expected[1], 1e-11)
+
+
+def test_a_proven_convolution(device, monkeypatch):
+    net = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(27, 2)).double()
+    expected = oracle.kernel(net, x := points(5, 2, 4, 4))
+    monkeypatch.setattr("ntkit.extract.graph.capture.Probe", lambda *_: pytest.fail("no proof"))
+    assert_close(ntkit.ntk(convert(net, torch.float64, device), x.to(device)).cpu(), expected)
 
 
 def _with_cudnn(m, x):

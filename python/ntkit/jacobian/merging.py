@@ -31,8 +31,11 @@ def worth_pairing(samples: int, outputs: int, positions: int, fan_in: int, fan_o
     """Return whether a Gram over positions takes less time, and less memory, than writing out."""
     size, partners = outputs * fan_in * fan_out, (samples + 1) / 2
     paired = partners * positions**2 * (fan_in + outputs**2 * (fan_out + _WRITING_COST))
+    paired += partners * samples * outputs**3  # The backend multiplies the Gram by an identity.
     written = size * (positions + _WRITING_COST + partners * outputs)
-    return paired < written and positions * (fan_in + outputs * fan_out) < size
+    # The factors; then that Gram, its sum and the identity; and one sample's pairs of positions.
+    held = positions * (fan_in + outputs * fan_out) + outputs**2 * (3 * samples + positions**2)
+    return paired < written and held < size
 
 
 def consolidate(

@@ -61,7 +61,7 @@ def capture(
     may_warn = bool(left_out) and selection.chosen is None  # That takes the probe's graph.
     if not (is_settled or (private and not may_warn and is_proven(run, batch, runner))):
         probe = Probe(run, batch, ownership.layouts, independent)
-    again = (lambda: runner.rows(batch)) if private and probe is None else None
+    again = (lambda: runner.rows_afresh(batch)) if private and probe is None else None
     found, rest, attached = _from_sites(run, ownership, meter, again)
     del run  # One graph at a time, if that can be.
 

@@ -62,6 +62,11 @@ _DIFFERENTIABLE = (_RESHAPES | _POINTWISE | _LAYERS | _LIKE_ANOTHER) | _function
     "multi_head_attention_forward"
 )
 _DIFFERENTIABLE |= _properties("T mT")
+# These may draw from a generator whose state is put back afterwards, as in `fork_rng`.
+_DRAWS = _functions(
+    "rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial "
+    "poisson rrelu gumbel_softmax"
+)
 _JOINS = _functions("cat concat")
 _PLAIN = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
 _PLAIN_TYPES = frozenset({*_PLAIN, torch.memory_format, type(None), type(...)})
@@ -79,6 +84,7 @@ class Dataflow:
         # By a tensor's id: the tensor, its class, and how often it had been written to.
         self._classes: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
         self._entries: list[tuple[Edge, int]] = []  # Where loose rows enter, and their length.
+        self._made: list[list[Edge]] = []  # The results of each call that gave attached ones.
         # Each function, and then its arguments; but for a tensor, only where it came from.
         self._log: list[Any] = []
         self._outside: list[Tensor] = []  # These are kept so that their ids stay their own.
@@ -100,10 +106,16 @@ class Dataflow:
         self._classes.clear()
         if not self.is_whole:
             self._entries.clear()
+            self._made.clear()
 
     def lies_in(self, steps: Mapping[Edge, int]) -> bool:
-        """Return whether each sample's data enters the graph in that sample's own rows."""
-        return self.is_whole and all(steps.get(edge) == step for edge, step in self._entries)
+        """Return whether each sample's data enters the graph in that sample's own rows, and goes
+        nowhere else. A call that the graph leaves out may have been made for its side effect."""
+        return (
+            self.is_whole
+            and all(steps.get(edge) == step for edge, step in self._entries)
+            and all(any(edge in steps for edge in edges) for edges in self._made)
+        )
 
     def is_repeated_by(self, single: "Dataflow") -> bool:
         """Return whether a run on a `single` sample made the same calls, but for the sizes."""
@@ -116,7 +128,7 @@ class Dataflow:
         )
 
     def _mark(self, tensor: Tensor, kind: int) -> None:
-        self._classes[id(tensor)] = weakref.ref(tensor), kind, kind and writes_to(tensor)
+        self._classes[id(tensor)] = weakref.ref(tensor), kind, writes_to(tensor)
 
     def _class_of(self, tensor: Tensor, written: bool = False) -> int | None:
         """Return None for a tensor that was made, or changed, where no mode can see, as in
@@ -124,7 +136,7 @@ class Dataflow:
         known, kind, writes = self._classes.get(id(tensor), (None, 0, 0))
         if known is None or known() is not tensor:
             return None
-        return None if kind and writes_to(tensor) > writes + written else kind
+        return None if writes_to(tensor) > writes + written else kind
 
     def _hear(self, func: Any, args: list[Any], options: dict[str, Any], result: Any) -> None:
         if func in _QUERIES:
@@ -142,12 +154,14 @@ class Dataflow:
         if kind in _PLAIN_TYPES:
             self._log.append(value)
         elif kind is Tensor or kind is nn.Parameter:
+            if _may_change_unseen(value):
+                raise _Unknown
             if (known := self._class_of(value, value is written)) is None:
                 # It is from before the call, or else no other run will have the same one.
-                if value.grad_fn is not None or is_transformed(value):
+                if value.grad_fn is not None:
                     raise _Unknown
                 self._outside.append(original := self._stand_ins.original(value))
-                self._log.append((id(original),))
+                self._log.append((id(original), writes_to(value)))
             tensors.append((value, known or _SHARED))
         elif kind in (tuple, list, torch.Size, slice):
             for item in (value.start, value.stop, value.step) if kind is slice else value:
@@ -164,7 +178,7 @@ class Dataflow:
         classes = [kind for _, kind in given]
         results = result if isinstance(result, tuple | list) else [result]
         results = [one for one in results if one is not None]
-        if "out" in options or not results or _renormalises(func, args, options):
+        if "out" in options or not results or _has_side_effect(func, args, options):
             raise _Unknown
         if not any(classes):
             if in_place:  # It may change the model's state.
@@ -186,6 +200,8 @@ class Dataflow:
             self._mark(one, kind)
             if kind == _ATTACHED and _LOOSE in classes:
                 self._entries.append(((one.grad_fn, one.output_nr), math.prod(one.shape[1:])))
+        if _ATTACHED in classes:
+            self._made.append([(one.grad_fn, one.output_nr) for one in results])
 
     def _keeps_rows(
         self, func: Any, args: list[Any], given: list[tuple[Tensor, int]], result: Any
@@ -217,6 +233,17 @@ def _is_in_place(func: Any) -> bool:
     return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
 
 
-def _renormalises(func: Any, args: list[Any], options: dict[str, Any]) -> bool:
-    """Return whether the call is an embedding that rewrites the rows that the batch looks up."""
+def _may_change_unseen(tensor: Tensor) -> bool:
+    """Return whether a write could go uncounted. Memory that NumPy shares cannot be resized."""
+    if tensor.layout != torch.strided or tensor.is_inference() or is_transformed(tensor):
+        return True
+    return tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
+def _has_side_effect(func: Any, args: list[Any], options: dict[str, Any]) -> bool:
+    """Return whether the call draws, updates statistics, or rewrites rows of an embedding."""
+    if func in _DRAWS or options.get("dropout_p"):
+        return True
+    if options.get("training") and options.get("p") != 0:
+        return func is not functional.multi_head_attention_forward
     return func is functional.embedding and [*args[3:4], options.get("max_norm")][0] is not None

@@ -116,9 +116,11 @@ class Runner:
             )
         settled, rows = self._as_rows(batch, output)
         run = self.read(output, rows)._replace(dataflow=dataflow)
-        run.graph.has_user_code |= self.sandbox.stand_ins.hooked
+        # A graph that reaches the user's own parameter was built, and maybe hooked, out of sight.
         original = self.sandbox.stand_ins.original
-        if self.needs_stand_ins and any(original(t) is t for t in run.graph.reached.values()):
+        unseen = any(original(t) is t for t in run.graph.reached.values())
+        run.graph.has_user_code |= self.sandbox.stand_ins.hooked or unseen
+        if self.needs_stand_ins and unseen:
             raise NeedsCopy
         if any(depends_on(other, run.selected) for other in others):
             self._selection.warn_once(
@@ -135,6 +137,11 @@ class Runner:
     def rows(self, batch: Batch, dataflow: Dataflow | None = None) -> Tensor:
         """Return the output as (samples, outputs), without reading its graph."""
         return self._as_rows(batch, self._call(batch, dataflow=dataflow)[0])[1]
+
+    def rows_afresh(self, batch: Batch) -> Tensor:
+        """Return the `rows` of the model's first call again, whatever it has counted since."""
+        self.sandbox.rewind()
+        return self.rows(batch)
 
     def _as_rows(self, batch: Batch, output: Tensor) -> tuple[Batch, Tensor]:
         settled, rows = batch.one_row_each(output)

@@ -36,16 +36,17 @@ def is_proven(run: Run, batch: Batch, runner: Runner) -> bool:
     state, again = python_random_state(), Dataflow(runner.sandbox.stand_ins)
     if runner.sandbox.draws.are_possible() or runner.sandbox.met_hooks():
         return False  # A user's hook that records activations expects those of a whole batch.
+    row = _central_rows(batch.points())[1]  # One at an extreme would share the batch's range.
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It may complain of so small a batch.
-            first = runner.rows(batch.slice(slice(1)), again).detach()
+            single = runner.rows(batch.take(row), again).detach()
     except (ModelFailure, NTKError):
         return False
     if python_random_state() != state or not run.dataflow.is_repeated_by(again):
         return False
     whole = run.output.detach()
-    return nearly_equal(first, whole[:1], whole)
+    return nearly_equal(single, whole.index_select(0, row), whole)
 
 
 class Probe:

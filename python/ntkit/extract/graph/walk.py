@@ -57,7 +57,7 @@ def read_graph(
 
 
 def _has_rows_by_sample(site: Site, steps: dict[Edge, int], samples: int) -> bool:
-    place = locate(site.shape, steps[site.node, 0], samples)
+    place = locate(site.shape, steps.get((site.node, 0), 0), samples)
     return place is not None and place[0] not in site.axes
 
 
