@@ -9,9 +9,12 @@ from pathlib import Path
 import torch
 
 import drop_in
+import general
 import ntkit
 import rivals
 import spectra
+import tables
+import whole_spectrum
 from harness import GEMM_SIZE, in_a_new_process, judged, require_agreement
 from ntkit.bench.meters import Gemms, machine, median_seconds, with_peak
 from ntkit.bench.plain import blocked, formula
@@ -106,10 +109,9 @@ def memory(dtype: torch.dtype) -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part
-        for part in (large, medium, small, encodings, memory, *drop_in.PARTS, *spectra.PARTS)
-    }
+    others = drop_in, general, spectra, whole_spectrum, tables
+    listed = [large, medium, small, encodings, memory, *(p for one in others for p in one.PARTS)]
+    parts = {part.__name__: part for part in listed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
