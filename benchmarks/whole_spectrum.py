@@ -7,6 +7,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -19,7 +20,7 @@ from ntkit.bench.meters import median_seconds, resident_bytes
 from ntkit.bench.report import Row, table
 
 K = 1000
-BUDGET = 3e9  # The factors of 512 × 512 points fit in it, and those of 1024 × 1024 do not.
+BUDGET = 3e9  # For 1024 × 1024 points, whose factors are then computed in chunks.
 
 
 def _product_seconds(kernel: ntkit.Kernel) -> float:
@@ -33,7 +34,8 @@ def _require_inside(found: ntkit.Spectrum, expected: Tensor) -> None:
 
 
 def _thousand_here(side: int, with_product: bool) -> dict[str, float]:
-    with ntkit.memory_budget(BUDGET):
+    # The product that is the unit of time must be of held factors. In chunks it is far slower.
+    with nullcontext() if with_product else ntkit.memory_budget(BUDGET):
         kernel = ntkit.Kernel(rivals.network(torch.float32), ntkit.grid(side, side))
         figures = {"product": _product_seconds(kernel)} if with_product else {}
         start = time.perf_counter()
