@@ -5,6 +5,9 @@
 >>> ntkit.ntk(net, ntkit.grid(16, 16)).shape
 torch.Size([256, 256])
 
+`ntk` gives the matrix, and `Kernel` an operator that never forms it. `spectrum`, `min_eigenvalue`
+and `solve` take either. `predict` says what training would do.
+
 The names in `__all__` of `ntkit`, `ntkit.compat` and `ntkit.studies` are the public interface.
 """
 

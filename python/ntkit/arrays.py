@@ -23,6 +23,10 @@ class Inputs:
     Each tensor or array in it, even inside a list or a dict, has one row for each sample. Anything
     else, such as a flag or a tensor with no axes, is passed as it is.
 
+    Args:
+        args: The model's positional arguments.
+        kwargs: Its keyword arguments.
+
     >>> import ntkit
     >>> layer = torch.nn.Bilinear(1, 1, 1, bias=False)
     >>> ntkit.ntk(layer, Inputs(torch.tensor([[1.0], [2.0]]), torch.tensor([[3.0], [1.0]])))

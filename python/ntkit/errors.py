@@ -9,7 +9,19 @@ from numbers import Integral, Real
 
 
 class NTKError(Exception):
-    """Every error that ntkit raises derives from this, and from a builtin such as ValueError."""
+    """Every error that ntkit raises derives from this, and from a builtin such as ValueError.
+
+    The builtin is ValueError or TypeError for a bad argument, model or input file; MemoryError for
+    work that does not fit; OSError for a kernel's file; and RuntimeError if a GPU or another rank
+    fails. The message names the cause and, where there is one, the remedy.
+
+    >>> import ntkit
+    >>> try:
+    ...     ntkit.grid(-1)
+    ... except ntkit.NTKError as error:
+    ...     print(isinstance(error, ValueError), error)
+    True grid: sizes cannot be negative, and these are (-1,).
+    """
 
 
 class NTKValueError(NTKError, ValueError):

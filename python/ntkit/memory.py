@@ -32,10 +32,18 @@ def memory_budget(bytes: float) -> Iterator[None]:
     """Cap the working memory of the calls inside: factors and temporaries, but not results.
 
     Factors that would exceed it are computed in chunks of samples, and again whenever they are
-    needed. The default is 80% of what is free. It holds for the current thread.
+    needed. A call that cannot keep to it raises, and names the size that it needs.
 
-    >>> with memory_budget(2e9):
-    ...     working_budget(torch.device("cpu")) <= 2e9
+    Args:
+        bytes: The cap, such as 4e9. Without one, a call may use 80% of the free memory.
+
+    Returns:
+        A context manager. The cap holds for the current thread, until the `with` block ends.
+
+    >>> import ntkit
+    >>> with ntkit.memory_budget(15e6):  # The float64 matrix would take 20 MB.
+    ...     kernel = ntkit.Kernel(ntkit.MLP([2, 32, 1]), ntkit.grid(40, 40))
+    ...     ntkit.top_eigenpairs(kernel, 2).converged
     True
     """
     if not isinstance(bytes, Real) or isinstance(bytes, bool):

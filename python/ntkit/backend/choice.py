@@ -13,18 +13,35 @@ from ntkit.errors import NTKValueError, require_choice, warn_once
 
 @dataclass(frozen=True)
 class BackendStatus:
-    """Says whether a backend is built, usable and chosen on this machine, and why."""
+    """Says whether a backend is built, usable and chosen on this machine, and why.
+
+    Attributes:
+        built: Whether its code was compiled and can be loaded.
+        usable: Whether it can run here.
+        chosen: Whether `backend="auto"` takes it for the tensors of some device of this machine.
+        reason: A sentence on what it runs, or on why it cannot run.
+        isa: The instruction set in use, such as "avx2" or "sm_90", or None.
+        isas: For `cpu`, all the instruction sets that NTKIT_ISA may name here, fastest first.
+    """
 
     built: bool
     usable: bool
-    chosen: bool  # By backend="auto", for tensors on some device of this machine.
+    chosen: bool
     reason: str
-    isa: str | None = None  # The instruction set in use.
-    isas: tuple[str, ...] = ()  # All that NTKIT_ISA may name here, fastest first.
+    isa: str | None = None
+    isas: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        state = "chosen" if self.chosen else "usable" if self.usable else "not usable"
+        return f"<{state if self.built else 'not built'}: {self.reason}>"
 
 
 def backends() -> dict[str, BackendStatus]:
-    """Return the status of the `cpu`, `cuda` and `torch` backends, by name.
+    """Report which backends can run on this machine. On a GPU this runs the kernels' self-checks.
+
+    Returns:
+        A dict from "cpu", "cuda" and "torch" to a record with the fields `built`, `usable`,
+        `chosen`, `reason`, `isa` and `isas`.
 
     >>> backends()["torch"].usable
     True

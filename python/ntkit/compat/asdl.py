@@ -62,9 +62,16 @@ def empirical_class_wise_direct_ntk(
 def empirical_implicit_ntk(
     model: nn.Module, x1: Tensor, x2: Tensor | None = None, precond: None = None
 ) -> Tensor:
-    """Compute the same (N, M, O, O) kernel as `empirical_direct_ntk`, from the same arguments.
+    """Compute the same kernel as `empirical_direct_ntk`.
 
-    `precond` must be None, since ASDL's preconditioners are not offered.
+    Args:
+        model: A module that gives O outputs for each sample. Its trainable parameters count.
+        x1: N samples.
+        x2: M samples. None means x1.
+        precond: It must be None, since ASDL's preconditioners are not offered.
+
+    Returns:
+        The kernel, (N, M, O, O).
 
     >>> empirical_implicit_ntk(nn.Linear(1, 2), torch.tensor([[2.0]])).tolist()
     [[[[5.0, 0.0], [0.0, 5.0]]]]

@@ -48,10 +48,17 @@ def empirical_ntk_jacobian_contraction(
 def empirical_ntk_ntk_vps(
     func: Callable[..., Any], params: Any, x1: Any, x2: Any, compute: str = "full"
 ) -> Any:
-    """Compute the same kernel as `empirical_ntk_jacobian_contraction`, from the same arguments.
+    """Compute the same kernel as `empirical_ntk_jacobian_contraction`, by the same route.
+
+    Args:
+        func: `func(params, sample)` gives one sample's O outputs.
+        params: The tensors to differentiate by, in any nest of tuples, lists and dicts.
+        x1: N samples, as a tensor or a nest of tensors with one row per sample.
+        x2: M samples. If they equal x1, only one triangle is computed.
+        compute: `full` (N, M, O, O); `trace` (N, M), a sum over outputs; or `diagonal` (N, M, O).
 
     Returns:
-        (N, M, O, O), (N, M) or (N, M, O), as `compute` is `full`, `trace` or `diagonal`.
+        The kernel, detached, in the shape that `compute` names.
 
     >>> import torch
     >>> x, w = torch.ones(5, 1), torch.ones(3, 1)

@@ -32,7 +32,11 @@ def autograd_ntk(model: nn.Module, y: Tensor) -> Tensor:
 
 
 def autograd_components_ntk(model: nn.Module, y: Tensor) -> dict[str, Tensor]:
-    """Compute each trainable parameter's share of `autograd_ntk`, from the same arguments.
+    """Compute each trainable parameter's share of `autograd_ntk`.
+
+    Args:
+        model: The module that gave `y`. Its trainable parameters count.
+        y: One output for each of N samples, (N,) or (N, 1), which still has its autograd graph.
 
     Returns:
         An (N, N) kernel under each parameter's name. They sum to the whole kernel.

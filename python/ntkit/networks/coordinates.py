@@ -13,7 +13,14 @@ def grid(*sizes: int, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Return the points of a regular grid, one a row, with the last axis changing fastest.
 
     Each axis runs from -1 to 1 inclusive; an axis of one point is at -1, as in `torch.linspace`.
-    `dtype` is by default torch's.
+
+    Args:
+        sizes: The number of points along each axis.
+        dtype: A floating-point type, by default torch's. For work in float64 pass that here, as
+            widening a float32 grid keeps its rounding.
+
+    Returns:
+        A tensor with a row for each point and a column for each axis.
 
     >>> grid(2, 3).tolist()
     [[-1.0, -1.0], [-1.0, 0.0], [-1.0, 1.0], [1.0, -1.0], [1.0, 0.0], [1.0, 1.0]]

@@ -64,11 +64,14 @@ def expected_ntk(
         x1, x2: The points, of shapes (N, d) and (M, d). None means x1.
         widths: The input dimension d, each hidden width, and the number of outputs.
         activation: `cos`, `sin` or `relu`.
-        s, init, bias: As for `MLP`.
+        s: The frequency. By default it is 30 for `cos` and `sin`, and 1 for `relu`.
+        init: `siren`, `he`, `lecun` or `unit`, as for `MLP`.
+        bias: Whether the layers have biases.
 
     Returns:
-        An (N, M) array of x1's kind, computed in float64 and given in float32 if the points are.
-        With several outputs, each has this mean kernel, and the mean between two outputs is zero.
+        The (N, M) kernel, as a tensor or a NumPy array as x1 is. It is computed in float64, and
+        returned in float32 if the points are. With several outputs, each has this mean kernel,
+        and the mean between two outputs is zero.
 
     >>> x = torch.ones(1, 4)
     >>> expected_ntk(x, widths=[4, 10, 1], activation="relu", init="he", bias=False).tolist()

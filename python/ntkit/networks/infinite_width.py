@@ -50,13 +50,17 @@ def infinite_width_ntk(
     are the parameters. Hidden layers give `activation(s * z)`.
 
     Args:
-        x1, x2: (N, d) and (M, d). None means x1.
+        x1: N points, of shape (N, d).
+        x2: M points, of shape (M, d). None means x1.
         depth: The number of hidden layers.
         activation: `cos`, `sin` or `relu`.
-        s: By default 30 for `cos` and `sin`, and 1 for `relu`.
+        s: The frequency. By default it is 30 for `cos` and `sin`, and 1 for `relu`.
+        w_std: The scale of the weights in the formula above.
+        b_std: The scale of the biases. Zero means that there are none.
 
     Returns:
-        (N, M), of x1's kind. It is computed in float64, and given in float32 if the points are.
+        The (N, M) kernel, as a tensor or a NumPy array as x1 is. It is computed in float64, and
+        returned in float32 if the points are.
 
     >>> infinite_width_ntk(torch.ones(1, 4), depth=1, activation="relu").tolist()
     [[1.0]]

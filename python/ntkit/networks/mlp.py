@@ -29,6 +29,9 @@ class MLP(nn.Module):
             state alone. None draws from that state.
         dtype: float32 or float64.
 
+    Attributes:
+        layers: The `nn.Linear` layers, in order.
+
     >>> MLP([2, 16, 3], activation="sin")(torch.zeros(5, 2)).shape
     torch.Size([5, 3])
     """
@@ -69,6 +72,7 @@ class MLP(nn.Module):
             self.layers.append(layer.to(torch.get_default_device()))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Map points x, of shape (..., widths[0]), to outputs of shape (..., widths[-1])."""
         *hidden, last = self.layers
         for layer in hidden:
             x = ACTIVATIONS[self.activation].value(self.s * layer(x))

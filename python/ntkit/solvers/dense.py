@@ -16,14 +16,22 @@ from ntkit.solvers.tridiagonal import VALUES_COST, decompose
 
 
 def eigenvalues(kernel: Symmetric, *, progress: ProgressOption = None) -> Any:
-    """Compute all eigenvalues of a `Kernel` or a symmetric matrix, ascending, in its dtype.
+    """Compute all eigenvalues of a kernel, in ascending order.
 
     They are computed in float64. Values below the rounding floor, a small multiple of ε λ_max, are
     noise and may be negative; `min_eigenvalue` tells whether the smallest is. If only float32 fits
     in memory, that is used, with a warning if it leaves some values in doubt.
 
     With N rows and P < N parameters, they come from the P × P matrix JᵀJ where that is quicker or
-    K does not fit, and the other N − P are exact zeros. `progress` is as for `ntk`.
+    K does not fit, and the other N − P are exact zeros.
+
+    Args:
+        kernel: A `Kernel`, or a symmetric matrix.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
+
+    Returns:
+        The N eigenvalues in the kernel's dtype, as a tensor, or as a NumPy array if the kernel was
+        made from one.
 
     >>> eigenvalues(torch.tensor([[2.0, 1.0], [1.0, 2.0]])).tolist()
     [1.0, 3.0]

@@ -14,6 +14,7 @@ from ntkit.solvers.enclosure import Enclosure, Floats
 from ntkit.solvers.head_start import coarse_enclosure
 from ntkit.solvers.operators import Symmetric, as_operator
 from ntkit.solvers.parameter_side import ParameterSide, side_fits
+from ntkit.solvers.printing import described
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.stages import Stages
 from ntkit.solvers.tridiagonal import decompose
@@ -22,12 +23,25 @@ _FOR_LANDMARKS = 0.25  # They may add this share to the cost of the products.
 
 
 class Density(NamedTuple):
-    """Holds a histogram of the eigenvalues, with error bars."""
+    """Holds a histogram of the eigenvalues, with error bars. `spectral_density` returns it.
 
-    edges: Any  # (bins + 1,), log-spaced from the rounding floor, or λ_min, to λ_max.
-    counts: Any  # They sum to the number of rows. The first takes in all that is below its edge.
-    errors: Any  # A bound on the quadrature's error, plus two standard errors of the sampling.
-    converged: bool  # In every bin the quadrature's part is the smaller, or below one eigenvalue.
+    Attributes:
+        edges: The bins + 1 edges, log-spaced from the rounding floor, or λ_min, to λ_max.
+        counts: The number of eigenvalues in each bin. They sum to the number of rows, as the first
+            bin takes in all that is below its edge.
+        errors: For each count, a bound on the quadrature's error plus two standard errors of the
+            sampling. They are zero where the counts are exact.
+        converged: Whether, in every bin, the quadrature's error is the smaller of those two parts
+            or is below one eigenvalue.
+    """
+
+    edges: Any
+    counts: Any
+    errors: Any
+    converged: bool
+
+    def __repr__(self) -> str:
+        return described(self, *self._fields)
 
 
 class Measure(NamedTuple):
@@ -71,14 +85,16 @@ def spectral_density(
 
     Args:
         kernel: A `Kernel` or a positive semidefinite matrix.
-        bins: How many.
-        probes: Random starts. More lessen the noise.
-        steps: Products from each start. More reach further down, and pay for more landmarks.
-        seed: For the starts and the landmarks.
-        progress: As for `ntk`.
+        bins: The number of bins.
+        probes: The number of random starting vectors. More of them lessen the noise.
+        steps: The number of Lanczos steps from each. More reach further down the spectrum, and
+            allow more landmarks.
+        seed: The seed of the starting vectors and the landmarks.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
 
     Returns:
-        `edges`, (bins + 1,); `counts` and their `errors`, (bins,); and `converged`.
+        A named tuple of the bins' `edges`, of shape (bins + 1,); the `counts` and their `errors`,
+        of shape (bins,); and whether the quadrature has `converged`.
 
     >>> spectral_density(torch.diag(torch.tensor([1.0, 2.0, 100.0])), bins=2).counts.tolist()
     [2.0, 1.0]

@@ -3,17 +3,38 @@
 import math
 from dataclasses import dataclass
 
+from ntkit.solvers.printing import bound, described
+
 
 @dataclass(frozen=True)
 class Estimate:
-    """Holds a number and an interval that contains its true value. If it is not `resolved`,
-    `reason` says why and what to do. For an exact zero, `reason` gives the cause."""
+    """Holds a number and an interval that contains its true value.
 
-    value: float  # NaN unless resolved.
+    `min_eigenvalue`, `condition_number` and the methods of `Spectrum` return one. It prints to six
+    digits, with the bounds rounded outwards.
+
+    Attributes:
+        value: The best estimate, or NaN if it is not `resolved`.
+        lower, upper: Bounds on the true value, rounding included. They hold even if `value` is NaN.
+        resolved: Whether the bounds are close enough for `value` to mean something.
+        reason: Why it is not resolved, and what to do about that. For an exact zero it gives the
+            cause. Otherwise it is empty.
+
+    >>> import ntkit, torch
+    >>> ntkit.min_eigenvalue(torch.tensor([[2.0, 1.0], [1.0, 2.0]], dtype=torch.float64))
+    Estimate(value=1, lower=0.999999, upper=1.00001, resolved=True)
+    """
+
+    value: float
     lower: float
     upper: float
     resolved: bool
     reason: str
+
+    def __repr__(self) -> str:
+        names = "value", "lower", "upper", "resolved", *["reason"] * bool(self.reason)
+        lower, upper = bound(self.lower, upper=False), bound(self.upper, upper=True)
+        return described(self, *names, lower=lower, upper=upper)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ntkit.errors import NTKValueError, require_count, require_number, warn
 from ntkit.progress import Progress, ProgressOption, reporting, share_of
 from ntkit.solvers.methods import Method, methods
 from ntkit.solvers.operators import Symmetric, as_columns, as_operator
+from ntkit.solvers.printing import described
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.stages import Stages
 
@@ -19,11 +20,20 @@ _MOST_DOUBT = 1e-3  # The share of a solution that rounding may decide.
 
 
 class Solution(NamedTuple):
-    """Holds the solution of a linear system, and says how well it satisfies the system."""
+    """Holds the solution of a linear system, and says how good it is. `solve` returns it.
 
-    solution: Any  # Shaped like y.
-    residual: float  # ‖(K + ridge I) α − y‖ / ‖y‖, in the worst column, of α as it is given.
+    Attributes:
+        solution: α, shaped like y.
+        residual: ‖(K + ridge I) α − y‖ / ‖y‖ in the worst column, for α as it is returned.
+        converged: Whether the residual meets the tolerance, and rounding does not decide α.
+    """
+
+    solution: Any
+    residual: float
     converged: bool
+
+    def __repr__(self) -> str:
+        return described(self, *self._fields)
 
 
 def solve(
@@ -46,14 +56,15 @@ def solve(
         kernel: A `Kernel`, or a positive semidefinite matrix.
         y: (rows,), or (rows, k) for k systems. For a `Kernel` of N samples with O outputs, it may
             also be one system's targets as the model gives them, (N, O).
-        tolerance: For the relative residual; by default 1e-3 in float32 and 1e-6 in float64. If it
-            is not met, `converged` is False and there is a warning.
-        ridge: What is added to K's diagonal. A singular kernel needs a positive one.
-        max_iterations, seed: Of conjugate gradients.
-        progress: As for `ntk`.
+        ridge: The number that is added to K's diagonal. A singular kernel needs a positive one.
+        tolerance: The largest relative residual to accept; by default 1e-3 in float32 and 1e-6 in
+            float64. If it is not met, `converged` is False and there is a warning.
+        max_iterations: The most iterations of conjugate gradients.
+        seed: The seed with which the preconditioner's columns are drawn.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
 
     Returns:
-        `.solution`, shaped like y; its relative `.residual`; and `.converged`.
+        A named tuple of the `solution`, shaped like y; its relative `residual`; and `converged`.
 
     Raises:
         NTKError: If the system is singular, naming the cause.

@@ -26,8 +26,8 @@ def select(kernel: Symmetric, count: int, *, seed: int = 0, progress: ProgressOp
             belongs to sample i // O. To choose whole samples, make it with `outputs="trace"`.
         count: How many rows. Once the chosen ones explain all others to rounding, the rest of the
             list is drawn at random.
-        seed: For the candidates.
-        progress: As for `ntk`.
+        seed: The seed with which the candidates are drawn.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
 
     Returns:
         Distinct int64 row numbers, the most informative first. Under `group=` they count the rows

@@ -38,14 +38,15 @@ def min_eigenvalue(
     the matrix does not fit, `resolved` is False, `value` is NaN and `reason` gives the remedy.
 
     Args:
-        kernel: A `Kernel` or a matrix.
+        kernel: A `Kernel`, best made with `dtype=torch.float64`, or a matrix.
         tolerance: The interval's width as a share of the value, before rounding widens it. By
-            default it is 1e-6. From 1e-3 up, one factorisation usually does, and the lower bound
-            is then not proved: it fails with a probability below 1e-12.
-        progress: As for `ntk`.
+            default it is 1e-6. From 1e-3 up, one factorisation is usually enough. The lower bound
+            is then not proved, but fails with a probability below 1e-12.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
 
     Returns:
-        An `Estimate`, whose `value` lies at the upper end of that width.
+        An `Estimate`, with `value`, `lower`, `upper`, `resolved` and `reason`. The value lies at
+        the upper end of the tolerance's width.
 
     >>> estimate = min_eigenvalue(torch.tensor([[2.0, 1.0], [1.0, 2.0]], dtype=torch.float64))
     >>> round(estimate.value, 9), estimate.lower < 1 < estimate.upper
@@ -66,7 +67,12 @@ def min_eigenvalue(
 def condition_number(kernel: Symmetric, *, progress: ProgressOption = None) -> Estimate:
     """Compute λ_max / λ_min of a `Kernel` or a positive semidefinite matrix, with its interval.
 
-    The result is resolved if λ_min is, and infinite if λ_min is zero. `progress` is as for `ntk`.
+    Args:
+        kernel: A `Kernel`, best made with `dtype=torch.float64`, or a matrix.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
+
+    Returns:
+        An `Estimate`. It is resolved if `min_eigenvalue`'s is, and infinite if λ_min is zero.
 
     >>> round(condition_number(torch.tensor([[2.0, 1.0], [1.0, 2.0]])).value, 4)
     3.0

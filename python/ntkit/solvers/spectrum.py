@@ -20,6 +20,7 @@ from ntkit.solvers.exact import exact, exact_plan
 from ntkit.solvers.floor import Estimate
 from ntkit.solvers.landmarks import most_landmarks
 from ntkit.solvers.operators import Symmetric, as_columns, as_operator
+from ntkit.solvers.printing import described
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.routes import Answer, Question
 from ntkit.solvers.stages import Stages
@@ -34,14 +35,20 @@ _USUAL_MOST, _MOST_FOR_EACH = 4096, 8  # The default limit on landmarks: in all,
 class Spectrum:
     """Holds a kernel's largest eigenvalues, each with bounds. `ntkit.spectrum` makes it.
 
+    Its arrays are tensors on the kernel's device, or NumPy arrays if the kernel was made from one.
+
     Attributes:
-        values: (k,), descending, in float64.
-        lower, upper: (k,). Each pair holds the true eigenvalue of that rank, rounding included.
-        vectors: (rows, vectors), the orthonormal eigenvectors of the first values.
-        remainder: The trace that `values` leave out.
-        energy: (k,), the targets' share along each eigenvector, or None with no targets.
-        route: "dense", "parameters" or "landmarks".
+        values: The k largest eigenvalues, descending, in float64.
+        lower, upper: Bounds on each true eigenvalue, rounding included, of shape (k,).
+        vectors: The orthonormal eigenvectors of the first values, as columns.
+        remainder: The part of the trace that `values` leave out.
+        energy: The share of the targets' squared norm along each eigenvector, of shape (k,). It is
+            None if no targets were given.
+        route: How the values were found: "dense", "parameters" or "landmarks".
         risk: The probability that `upper` is wrong: 0, or 1e-6 where random vectors bound it.
+
+    >>> spectrum(torch.diag(torch.tensor([1.0, 4.0, 2.0])), 2)
+    Spectrum(values=<float64 (2,): 4, 2>, remainder=1, route='dense')
     """
 
     values: Any
@@ -57,10 +64,16 @@ class Spectrum:
     # yᵀ K y over the Frobenius norm of y yᵀ, with its lower and upper bound.
     _quotient: tuple[float, float, float] | None = field(repr=False)
 
+    def __repr__(self) -> str:
+        asked = ["vectors"] * bool(self.vectors.shape[1]) + ["energy"] * (self.energy is not None)
+        return described(self, "values", *asked, "remainder", "route")
+
     def effective_rank(self) -> Estimate:
         """Return the exponential of the entropy of all eigenvalues' shares of the trace.
 
-        It is resolved if its bounds are within a factor of two. A zero kernel has 0.
+        Returns:
+            An `Estimate`, which is resolved if its bounds are within a factor of two. A zero
+            kernel has an effective rank of 0.
 
         >>> round(spectrum(torch.eye(3, dtype=torch.float64)).effective_rank().value, 9)
         3.0
@@ -76,11 +89,13 @@ class Spectrum:
     def logdet(self, ridge: float) -> Estimate:
         """Return log det(K + ridge I), over all eigenvalues and with the natural logarithm.
 
-        It is resolved if its bounds on log det(I + K / ridge) are within a factor of two, or with
-        no ridge, if every eigenvalue's are. A kernel that is singular by rank then has -inf.
-
         Args:
-            ridge: An absolute number, at least zero.
+            ridge: The number that is added to K's diagonal. It may be zero.
+
+        Returns:
+            An `Estimate`. It is resolved if its bounds on log det(I + K / ridge) are within a
+            factor of two or, with no ridge, if every eigenvalue's are. With no ridge, a kernel that
+            is singular by rank gives -inf.
 
         >>> round(spectrum(torch.eye(2, dtype=torch.float64)).logdet(ridge=math.e - 1).value, 9)
         2.0
@@ -103,7 +118,10 @@ class Spectrum:
     def alignment(self) -> Estimate:
         """Return the kernel-target alignment, ⟨K, y yᵀ⟩ / (‖K‖ ‖y yᵀ‖) in Frobenius norms.
 
-        Nothing is centred. It is resolved if its bounds are within a factor of two, or 1e-6.
+        It needs the `targets` of `ntkit.spectrum`. Neither they nor the kernel are centred.
+
+        Returns:
+            An `Estimate`, which is resolved if its bounds are within a factor of two, or 1e-6.
 
         >>> found = spectrum(torch.eye(4, dtype=torch.float64), targets=torch.ones(4))
         >>> round(found.alignment().value, 9)
@@ -124,7 +142,7 @@ class Spectrum:
         Args:
             ax: Matplotlib axes for the decay, or two, of which the second gets the energy. By
                 default there is a new pyplot figure, with both curves if there are targets.
-            style: For the lines, such as `label` and `color`.
+            style: Matplotlib's keywords for the lines, such as `label` and `color`.
 
         Returns:
             The axes of the decay.
@@ -183,14 +201,16 @@ def spectrum(
         targets: (rows,), or (rows, c) for c signals whose energies add up. For a `Kernel` of N
             samples with O outputs they may also be (N, O). They are not centred.
         vectors: How many eigenvectors to return, at most k.
-        seed: For the landmarks and the random vectors that bound their error.
-        progress: As for `ntk`.
+        seed: The seed of the landmarks, and of the random vectors that bound their error.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
         tolerance: Landmarks are added until each interval is at most this share of its value wide,
             or rounding is what keeps it wider. If they run out first, there is a warning.
-        max_landmarks: By default 8 k, or 4096 if that is more, as far as memory allows.
+        max_landmarks: The most landmarks to use. By default that is the larger of 8 k and 4096, as
+            far as memory allows.
 
     Returns:
-        A `Spectrum`. Under `group=`, `targets` and its `vectors` have this rank's rows.
+        A `Spectrum`, with the `values`, their `lower` and `upper` bounds, and a `plot` method.
+        Under `group=`, `targets` and its `vectors` have this rank's rows.
 
     Raises:
         NTKError: If no route fits, naming the memory that is needed.

@@ -10,6 +10,7 @@ from ntkit.progress import Progress, ProgressOption, reporting
 from ntkit.solvers.head_start import starting_vectors
 from ntkit.solvers.krylov import RitzPairs, largest_pairs
 from ntkit.solvers.operators import Symmetric, as_operator
+from ntkit.solvers.printing import described
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.stages import Stages
 from ntkit.solvers.tridiagonal import decompose
@@ -20,12 +21,22 @@ _SPARE = 2  # Vectors in the first block beyond those asked for.
 
 
 class Eigenpairs(NamedTuple):
-    """Holds the largest eigenvalues, their eigenvectors, and how well each pair has converged."""
+    """Holds the largest eigenvalues and their eigenvectors. `top_eigenpairs` returns it.
 
-    values: Any  # Descending.
-    vectors: Any  # (rows, k), orthonormal.
-    residuals: Any  # ‖K v − λ v‖. Each value is within its residual of an eigenvalue.
+    Attributes:
+        values: The k largest eigenvalues, descending.
+        vectors: Their orthonormal eigenvectors, as the columns of a (rows, k) array.
+        residuals: ‖K v − λ v‖ for each pair. Each value is within its residual of an eigenvalue.
+        converged: Whether every residual meets the tolerance, and rounding hides no value.
+    """
+
+    values: Any
+    vectors: Any
+    residuals: Any
     converged: bool
+
+    def __repr__(self) -> str:
+        return described(self, *self._fields)
 
 
 def top_eigenpairs(
@@ -45,16 +56,17 @@ def top_eigenpairs(
     Args:
         kernel: A `Kernel` or a symmetric matrix.
         k: How many pairs.
-        tolerance: For each residual, relative to its eigenvalue: by default 1e-3 in float32
-            and 1e-8 in float64. A residual at float64's rounding level of the largest passes too.
-            Products are summed in float64 where float32 could not meet it.
-        max_products: After so many, it warns and gives what it has. By default, 100 (k + 10).
-            They are counted from the start that the landmarks give.
-        seed: For the start.
-        progress: As for `ntk`.
+        tolerance: The largest residual to accept, relative to its eigenvalue: by default 1e-3 in
+            float32 and 1e-8 in float64. A residual at float64's rounding level of the largest
+            passes too. Products are summed in float64 where float32 could not meet it.
+        max_products: After this many products with the kernel, it warns and returns what it has.
+            The default is 100 (k + 10). Finding the landmarks' start does not count.
+        seed: The seed of the starting vectors.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
 
     Returns:
-        `values`, descending; `vectors`, (rows, k); their `residuals`; and `converged`.
+        A named tuple of the `values`, descending; the `vectors`, of shape (rows, k); their
+        `residuals`; and whether all have `converged`.
 
     >>> top_eigenpairs(torch.diag(torch.tensor([1.0, 3.0, 2.0])), 2).values.tolist()
     [3.0, 2.0]

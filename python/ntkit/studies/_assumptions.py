@@ -44,11 +44,35 @@ def assumptions(
     row norms of G_{k+1}, and the largest norm of ∂F_k/∂x over the samples. F_0 is the input, and
     the last k is the output itself.
 
-    The arguments are those of `scaling`, but `input_dim` is by default 50.
+    Args:
+        data: `gaussian`, `sphere` (of radius √input_dim), `grid`, or an array of points to draw on.
+        samples: The values of N. By default they are 25 to 400, or 100 if `ratio` is a list.
+        ratio: The wide layer's width divided by N. A list sweeps the width at one N.
+        wide_layer: Which layer is the wide one, where 1 is the first hidden layer.
+        input_dim: The points' dimension. By default it is 50, or 2 for a grid.
+        widths: The widths of the other hidden layers.
+        activations: The built-in activations to compare, by name.
+        s: Their frequency, by default as for `MLP`. Beside other activations, ReLU keeps s = 1.
+        init: How the weights are drawn: `siren`, `he`, `lecun` or `unit`, as for `MLP`.
+        bias: Whether layers have biases. By default they do only on a grid or on given points,
+            where x and −x may both occur.
+        model: A function that builds your own module, in place of the built-in networks. It must
+            take `width`, and also gets `input_dim` and `s` if it has arguments for them.
+        seeds: How many times to repeat each run.
+        seed: The first seed. The others count up from it.
+        device: Where to work. By default that is a GPU, if there is one.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
+        cache: A mapping, such as a `shelve`, that keeps finished runs so that a study can resume.
 
     Returns:
-        A row for each run and layer. `summary["exponents"][activation][quantity][k]` is as for
-        `scaling`.
+        A `Study` with a row for each run and layer. `summary["exponents"][activation][quantity]`
+        has, under each k as a string, an exponent's `value` and its 95% interval, `lower` and
+        `upper`. The quantities are `sigma_min`, `row_norm_min`, `row_norm_mean`, `row_norm_max`
+        and `lipschitz`.
+
+    >>> study = assumptions(samples=[8, 16, 32], widths=[50], activations="cos", seeds=1)
+    >>> round(study.summary["exponents"]["cos"]["sigma_min"]["1"]["value"], 1)
+    0.5
     """
     population = Population.of("assumptions", data, input_dim, 50)
     bias = population.needs_bias if bias is None else bias

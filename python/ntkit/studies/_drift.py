@@ -62,13 +62,34 @@ def drift(
     beside the one that the initial kernel K_0 predicts.
 
     Args:
-        learning_rate: That of `torch.optim.SGD` on `MSELoss`. By default, for each network, half of
-            the largest at which its linearisation is stable.
+        x: The points, one in each row, best within [−1, 1].
+        y: The signal's values at those points.
+        widths: The widths of the hidden layers.
+        activations: The built-in activations to compare, by name.
+        s: Their frequency, by default as for `MLP`. Beside other activations, ReLU keeps s = 1.
+        init: How the weights are drawn: `siren`, `he`, `lecun` or `unit`, as for `MLP`.
+        bias: Whether layers have biases.
+        model: Your own module, or a function that builds one, in place of the built-in networks. A
+            function gets `input_dim` and `s` if it has arguments for them.
+        steps: The number of training steps.
+        learning_rate: The rate of `torch.optim.SGD` on `MSELoss`. By default, each network gets
+            half of the largest rate at which its linearisation is stable.
         checkpoints: About how many steps to measure at, evenly spaced in log time, besides 0.
+        seeds: How many times to repeat each run.
+        seed: The first seed. The others count up from it.
+        device: Where to work. By default that is a GPU, if there is one.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
+        cache: A mapping, such as a `shelve`, that keeps finished runs so that a study can resume.
 
     Returns:
-        A row for each run and checkpoint. `summary["final"]` has, by activation, medians over the
-        seeds at the last checkpoint that each reached.
+        A `Study` with a row for each run and checkpoint. `summary["final"]` has, by activation, the
+        `step`, `kernel_change`, `lambda_min`, `lambda_max`, `loss` and `predicted_loss`. They are
+        medians over the seeds, at the last checkpoint that each reached.
+
+    >>> x = torch.linspace(-1, 1, 16)
+    >>> study = drift(x, x.square(), widths=[32], steps=10, checkpoints=2, seeds=1)
+    >>> [row["step"] for row in study.runs if row["activation"] == "cos"]
+    [0, 1, 10]
     """
     where = chosen_device("drift", device)
     points, values = (tensor.to(where) for tensor in as_signal(x, y, "drift"))

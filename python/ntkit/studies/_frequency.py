@@ -73,18 +73,36 @@ def frequency(
     errors are shares of its variance.
 
     Args:
-        x, y: The points, best within [−1, 1], and the signal's values there.
-        s: The values to try. By default ten, from 1 to the most that the points can show.
+        x: The points, one in each row, best within [−1, 1].
+        y: The signal's values at those points.
+        s: The values to try. By default there are ten, from 1 to the most that the points can show.
         held_out: The share of the points, drawn anew for each seed, that judge the fit.
+        widths: The widths of the hidden layers.
+        activations: The built-in activations to find an s for, by name.
+        init: How the weights are drawn: `siren`, `he`, `lecun` or `unit`, as for `MLP`.
+        bias: Whether layers have biases.
+        model: A function that builds your own module, in place of the built-in networks. It must
+            take `s`, and also gets `input_dim` if it has an argument for that.
         trials: Whether to run those trials. Without them, the kernel's choice is recommended.
         train: Whether to check the recommendation, by training every candidate in full.
         steps, learning_rate: The full-batch Adam training that the recommendation is for.
+        seeds: How many times to repeat each run.
+        seed: The first seed. The others count up from it.
+        device: Where to work. By default that is a GPU, if there is one.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
+        cache: A mapping, such as a `shelve`, that keeps finished runs so that a study can resume.
 
     Returns:
-        A run for each activation, s and seed. `summary["recommended"]` has, by activation, `s`, its
-        `predicted_error` and `trial_error`, and the kernel's own choice `kernel_s`. With `train` it
-        also has the `trained_error` of `s`, and `best_trained_s` with `best_trained_error`. A run's
-        `trial_error` is that of its last trial, or NaN, and `trial_steps` counts all its trials'.
+        A `Study` with a run for each activation, s and seed. `summary["recommended"]` has, by
+        activation, `s`, its `predicted_error` and `trial_error`, and the kernel's own choice
+        `kernel_s`. With `train` it also has the `trained_error` of `s`, and `best_trained_s` with
+        `best_trained_error`. A run's `trial_error` is that of its last trial, or NaN, and its
+        `trial_steps` counts the steps of all its trials.
+
+    >>> x = torch.linspace(-1, 1, 64)
+    >>> study = frequency(x, (20 * x).sin(), s=[1, 20, 400], widths=[32], trials=False, seeds=1)
+    >>> study.summary["recommended"]["cos"]["s"]
+    20.0
     """
     where = chosen_device("frequency", device)
     points, values = (tensor.to(where) for tensor in as_signal(x, y, "frequency"))

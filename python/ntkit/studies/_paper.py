@@ -42,9 +42,14 @@ def paper(
             Figure 1, right, of Nguyen, Mondelli and Montúfar, arXiv 2012.11654. `data` repeats two
             points of Figure 1 on other distributions, as the paper names none.
         max_width: Points whose widened layer is wider than this are left out, to save time.
+        seeds: How many times to repeat each run.
+        seed: The first seed. The others count up from it.
+        device: Where to work. By default that is a GPU, if there is one.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
+        cache: A mapping, such as a `shelve`, that keeps finished runs so that a study can resume.
 
     Returns:
-        A run for each point and seed, with its `value` beside the `published` one.
+        A `Study` with a run for each point and seed, with its `value` beside the `published` one.
         `summary["points"]` has each point's `mean`, `least` and `most` over the seeds, and the
         `ratio` of that mean to the published value. `summary["series"]` has each curve's range of
         ratios, and the `exponent` and `line` fitted to our values and to the published ones.

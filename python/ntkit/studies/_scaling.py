@@ -55,21 +55,36 @@ def scaling(
     on the same points. λ_min is concave, so the mean kernel's is at least the mean of real ones.
 
     Args:
-        data: `gaussian`, `sphere` (of radius √input_dim), `grid`, or points to draw from.
-        samples: The values of N. By default 25 to 400; or 100, if `ratio` is a list.
-        ratio: The wide layer's width over N. A list sweeps the width at one N.
-        wide_layer: Its place; 1 is the first hidden layer.
-        input_dim: By default 400, or 2 for a grid.
-        widths: Of the other hidden layers.
-        bias: By default, only on a grid or on given points, where x and −x may both occur.
+        data: `gaussian`, `sphere` (of radius √input_dim), `grid`, or an array of points to draw on.
+        samples: The values of N. By default they are 25 to 400, or 100 if `ratio` is a list.
+        ratio: The wide layer's width divided by N. A list sweeps the width at one N.
+        wide_layer: Which layer is the wide one, where 1 is the first hidden layer.
+        input_dim: The points' dimension. By default it is 400, or 2 for a grid.
+        widths: The widths of the other hidden layers.
+        activations: The built-in activations to compare, by name.
+        s: Their frequency, by default as for `MLP`. Beside other activations, ReLU keeps s = 1.
+        init: How the weights are drawn: `siren`, `he`, `lecun` or `unit`, as for `MLP`.
+        bias: Whether layers have biases. By default they do only on a grid or on given points,
+            where x and −x may both occur.
+        model: A function that builds your own module, in place of the built-in networks. It must
+            take `width`, and also gets `input_dim` and `s` if it has arguments for them.
+        seeds: How many times to repeat each run.
+        seed: The first seed. The others count up from it.
+        device: Where to work. By default that is a GPU, if there is one.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
+        cache: A mapping, such as a `shelve`, that keeps finished runs so that a study can resume.
 
     Returns:
-        A run for each activation, size and seed. `summary["exponents"]` has, by activation, the
-        `value` with its 95% interval `lower` and `upper`, and the runs `used` and `left_out`.
-        `summary["lines"]` has the fit of a + b · width: its `offset` a and `slope` b, the
-        `exponent_at_widest` that it implies, and its `misfit` beside the `power_law_misfit`.
+        A `Study` with a run for each activation, size and seed. `summary["exponents"]` has, by
+        activation, the `value` with its 95% interval `lower` and `upper`, and the runs `used` and
+        `left_out`. `summary["lines"]` has the fit of a + b · width: its `offset` a and `slope` b,
+        the `exponent_at_widest` that it implies, and its `misfit` beside the `power_law_misfit`.
         `summary["predictions"]` has the `least`, `median` and `most` of each run's
         `predicted_lambda_min` over its `lambda_min`. NaN stands for no prediction.
+
+    >>> study = scaling(samples=[8, 32], input_dim=20, widths=[20], init="unit", seeds=2)
+    >>> study.summary["exponents"]["cos"]["value"] > 0  # λ_min grows with the width.
+    True
     """
     population = Population.of("scaling", data, input_dim, 400)
     bias = population.needs_bias if bias is None else bias

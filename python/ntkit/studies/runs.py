@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from ntkit import __version__
 from ntkit.arrays import real_entries
-from ntkit.errors import NTKTypeError, NTKValueError, require_count, require_number
+from ntkit.errors import NTKTypeError, NTKValueError, plural, require_count, require_number
 from ntkit.progress import ProgressOption, reporting
 from ntkit.solvers.floor import Estimate
+from ntkit.solvers.printing import described
 from ntkit.studies.descent import trainable
 
 Row: TypeAlias = dict[str, Any]
@@ -23,13 +24,23 @@ Device: TypeAlias = torch.device | str | None
 
 
 class Fit(NamedTuple):
-    """Holds a network that was constructed, not trained, to give y at x."""
+    """Holds a network that was constructed, not trained, to give y at x.
+
+    Attributes:
+        network: The module of twice the width, which computes (f(θ + εδ) − f(θ)) / ε.
+        x, y: The points and their labels.
+        epsilon: The ε that it was built with.
+        residual: ‖network(x) − y‖ / ‖y‖.
+    """
 
     network: nn.Module
     x: Tensor
     y: Tensor
     epsilon: float
-    residual: float  # ‖network(x) − y‖ / ‖y‖
+    residual: float
+
+    def __repr__(self) -> str:
+        return described(self, *self._fields, network=f"<{type(self.network).__name__}>")
 
 
 @dataclass(frozen=True)
@@ -37,14 +48,30 @@ class Study:
     """Holds a study's results: its settings, a row for each run, and a summary of them.
 
     All but `fit` is plain numbers and text. NaN stands for what could not be measured.
+
+    Attributes:
+        name: The study's name, such as "scaling".
+        settings: Its arguments, with the defaults filled in.
+        runs: A list with a dict for each run, which `pandas.DataFrame` takes as it is.
+        summary: The findings, in a dict whose keys each study's own help describes.
+        notes: Sentences on what a reader must know of these results, such as runs left out.
+        fit: The network that `memorization` constructs, with its data. Other studies have None.
+
+    >>> from ntkit import studies
+    >>> studies.scaling(samples=[8, 16], input_dim=20, widths=[20], seeds=1)
+    Study(name='scaling', runs=<4 rows>, summary=<keys: exponents, lines, predictions>, notes=[])
     """
 
     name: str
-    settings: dict[str, Any]  # With the defaults filled in.
-    runs: list[Row] = field(repr=False)
+    settings: dict[str, Any]
+    runs: list[Row]
     summary: dict[str, Any]
-    notes: list[str]  # What a reader must know of these results.
-    fit: Fit | None = field(default=None, repr=False)  # Of `memorization`.
+    notes: list[str]
+    fit: Fit | None = None
+
+    def __repr__(self) -> str:
+        runs, summary = f"<{plural(len(self.runs), 'row')}>", f"<keys: {', '.join(self.summary)}>"
+        return described(self, "name", "runs", "summary", "notes", runs=runs, summary=summary)
 
 
 class Case(NamedTuple):

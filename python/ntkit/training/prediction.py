@@ -20,6 +20,7 @@ from ntkit.progress import ProgressOption, reporting
 from ntkit.solvers.eigh import require_solver_memory
 from ntkit.solvers.operators import kernel_operator
 from ntkit.solvers.parameter_side import side_fits
+from ntkit.solvers.printing import described
 from ntkit.solvers.protocol import Operator
 from ntkit.solvers.stages import Stages
 from ntkit.solvers.tridiagonal import VECTORS_COST
@@ -35,10 +36,18 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}  # By the factors' dtyp
 
 
 class Prediction(NamedTuple):
-    """Holds the predicted outputs at the training points and at the test points."""
+    """Holds the outputs that the linearised network is predicted to give. `predict` returns it.
+
+    Attributes:
+        train: The outputs at `x_train`, shaped like `y_train`. A list of steps adds a leading axis.
+        test: The outputs at `x_test`, likewise, or None if no `x_test` was given.
+    """
 
     train: Any
-    test: Any  # None without x_test.
+    test: Any
+
+    def __repr__(self) -> str:
+        return described(self, *self._fields)
 
 
 def predict(
@@ -59,18 +68,22 @@ def predict(
     to fit in memory, and then works as `solve` does, for which a ridge matters.
 
     Args:
-        model, params: As for `ntk`. Training starts from the model as it is, and leaves it so.
-        x_train, x_test: Anything that `ntk` takes as x.
-        y_train: (N, ...), with as many numbers for each sample as the model has outputs.
+        model: A module or a function, as for `ntk`. The prediction starts from its present
+            parameters, and does not change them.
+        x_train: The N training samples, in any form that `ntk` takes.
+        y_train: Their targets, (N, ...), with as many numbers for each as the model has outputs.
+        x_test: Further samples at which to predict.
         steps: How many steps of `torch.optim.SGD`. A list adds a leading axis to the results. None
             means convergence, which is kernel regression.
-        learning_rate: That of `torch.optim.SGD`. It is needed with `steps`.
-        ridge: At convergence only: K + ridge I takes the place of K.
-        progress: As for `ntk`.
+        learning_rate: The learning rate of `torch.optim.SGD`. It is needed with `steps`.
+        ridge: A number to add to K's diagonal. It is allowed only at convergence.
+        params: The tensors that are trained. By default, every trainable parameter is.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
 
     Returns:
-        `.train` and `.test`, shaped like `y_train`, in the model's dtype. They are computed in
-        float64, and are arrays if `x_train` is one. A warning says if rounding spoils them.
+        A named tuple of the outputs `train` and `test`, each sample's shaped as in `y_train`. They
+        are computed in float64 and returned in the model's dtype, as NumPy arrays if `x_train` is
+        one. A warning says if rounding spoils them.
 
     >>> line = torch.nn.Linear(1, 1)
     >>> x, y = torch.tensor([[0.0], [1.0]]), torch.tensor([1.0, 3.0])

@@ -25,7 +25,14 @@ from ntkit.kernel.gram import Gram
 
 
 class NtkImplementation(enum.IntEnum):
-    """Names neural-tangents' methods. All give the same kernel, and take the same route here."""
+    """Names neural-tangents' methods. All give the same kernel, and take the same route here.
+
+    The members are AUTO, JACOBIAN_CONTRACTION, NTK_VECTOR_PRODUCTS and STRUCTURED_DERIVATIVES.
+
+    >>> ntk_fn = empirical_ntk_fn(lambda w, x: x @ w, implementation=NtkImplementation.AUTO)
+    >>> ntk_fn(torch.tensor([[2.0]]), None, torch.ones(1, 1)).tolist()
+    [[4.0]]
+    """
 
     AUTO = 0
     JACOBIAN_CONTRACTION = 1
@@ -74,7 +81,11 @@ def empirical_ntk_fn(
 def empirical_nngp_fn(f: Function, trace_axes: Axes = (-1,), diagonal_axes: Axes = ()) -> Function:
     """Make a function that computes the empirical NNGP kernel, the product of `f`'s *outputs*.
 
-    The arguments are those of `empirical_ntk_fn`.
+    Args:
+        f: `f(params, x, **kwargs)` maps a batch to its outputs. `params`, `x` and the result may
+            each be a tensor or a nest of tuples, lists and dicts.
+        trace_axes: The axes of the output that the kernel takes a **mean** over.
+        diagonal_axes: The axes of the output that appear once in the kernel. Others appear twice.
 
     Returns:
         `nngp_fn(x1, x2, params, **kwargs)`, whose result has the NTK's shape: (N, M) by default.
@@ -100,7 +111,17 @@ def empirical_kernel_fn(
 ) -> Function:
     """Make a function that computes the empirical NTK of `f`, its NNGP kernel, or both.
 
-    The arguments, and the kernels' shapes, are those of `empirical_ntk_fn`.
+    The kernels have the shapes that `empirical_ntk_fn` describes.
+
+    Args:
+        f: `f(params, x, **kwargs)` maps a batch to its outputs. `params`, `x` and the result may
+            each be a tensor or a nest of tuples, lists and dicts.
+        trace_axes: The axes of the output that the kernel takes a **mean** over.
+        diagonal_axes: The axes of the output that appear once in the kernel. Others appear twice.
+        vmap_axes: The samples' axis in the inputs and outputs, or a triple of it in the inputs, the
+            outputs and the keywords, such as `(0, 0, {"mask": 0})`. Each sample is then treated
+            alone, even by a branch on the data. With None, the samples come first.
+        implementation: Any `NtkImplementation`. It changes nothing.
 
     Returns:
         `kernel_fn(x1, x2, get, params, **kwargs)`. A `get` of "ntk" or "nngp" gives that kernel. A

@@ -20,7 +20,17 @@ __all__ = ["Gaussian", "gp_inference", "gradient_descent_mse", "max_learning_rat
 
 
 class Gaussian(NamedTuple):
-    """Holds a posterior: its mean, shaped like the outputs, and its covariance, like a kernel."""
+    """Holds the posterior that `gp_inference` gives.
+
+    Attributes:
+        mean: The mean at the test points, shaped like the outputs.
+        covariance: The covariance between them, shaped like `k_test_test`.
+
+    >>> predict_fn = gp_inference(torch.eye(1), torch.tensor([[2.0]]))
+    >>> mean, covariance = predict_fn("nngp", torch.tensor([[0.5]]), torch.ones(1, 1))
+    >>> float(mean), float(covariance)
+    (1.0, 0.75)
+    """
 
     mean: Any
     covariance: Any
