@@ -37,6 +37,7 @@ __all__ = [
     "solve",
     "spectral_density",
     "spectrum",
+    "stack",
     "top_eigenpairs",
 ]
 
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from ntkit.backend.choice import backends
     from ntkit.kernel.function import ntk
     from ntkit.kernel.operator import Kernel, load
+    from ntkit.kernel.stacking import stack
     from ntkit.memory import memory_budget
     from ntkit.networks.coordinates import grid
     from ntkit.networks.expected import expected_ntk
@@ -82,6 +84,7 @@ else:
         "solve": "solvers.linear",
         "spectral_density": "solvers.density",
         "spectrum": "solvers.spectrum",
+        "stack": "kernel.stacking",
         "top_eigenpairs": "solvers.top",
     }
 

@@ -17,6 +17,7 @@ class Ranks:
     """Defines the collective operations, and implements them for a single process."""
 
     rank, size = 0, 1
+    processes: tuple[int, ...] = ()  # Their ranks in the whole job.
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -64,6 +65,7 @@ class _Group(Ranks):
         # process if they are still at work when Python exits.
         self._reference = weakref.ref(group)
         self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+        self.processes = tuple(distributed.get_process_group_ranks(group))
         self._device = _exchange_device(distributed.get_backend_config(group))
 
     @property

@@ -25,7 +25,9 @@ def pairs_of(left: Jacobian, right: Jacobian) -> Pairs:
     return _by_name(left, right) if not pairs and _any_stored(left, right) else pairs
 
 
-def doubt_about(left: Jacobian, right: Jacobian, partners: Mapping[str, str]) -> str | None:
+def doubt_about(
+    left: Jacobian, right: Jacobian, partners: Mapping[str, str], result: str = "the result"
+) -> str | None:
     """Return a warning if the pairing leaves out parameters that may belong together."""
     if not partners:
         remedy = (
@@ -35,7 +37,7 @@ def doubt_about(left: Jacobian, right: Jacobian, partners: Mapping[str, str]) ->
             else "Make both from the same model object, not from a copy. To pair two models' "
             "parameters by name, save one kernel and load it again"
         )
-        return f"the two kernels share no parameter, so the result is zero. {remedy}."
+        return f"the two kernels share no parameter, so {result} is zero. {remedy}."
     ours = [p for p in left.parameters if p.name not in partners]
     taken = set(partners.values())
     theirs = {p.name: p for p in right.parameters if p.name not in taken}
@@ -58,18 +60,27 @@ def doubt_about(left: Jacobian, right: Jacobian, partners: Mapping[str, str]) ->
     return None
 
 
-def _lineage(parameter: Parameter) -> list[Parameter]:
+def lineage(parameter: Parameter) -> list[Parameter]:
     """List a parameter, the one that it was copied from, and so on."""
-    return [parameter, *(_lineage(parameter.original) if isinstance(parameter, Copied) else ())]
+    return [parameter, *(lineage(parameter.original) if isinstance(parameter, Copied) else ())]
+
+
+def is_stored(parameter: Parameter) -> bool:
+    return isinstance(lineage(parameter)[-1], Stored)
+
+
+def shares_tensors(left: Jacobian, right: Jacobian) -> bool:
+    """Return whether the two pair by identity, and not by name."""
+    return bool(_by_identity(left, right))
 
 
 def _any_stored(left: Jacobian, right: Jacobian) -> bool:
-    return any(isinstance(_lineage(p)[-1], Stored) for p in (*left.parameters, *right.parameters))
+    return any(map(is_stored, (*left.parameters, *right.parameters)))
 
 
 def _by_identity(left: Jacobian, right: Jacobian) -> Pairs:
     def keys(parameter: Parameter) -> list[int]:
-        return [id(p if p.tensor is None else p.tensor) for p in _lineage(parameter)]
+        return [id(p if p.tensor is None else p.tensor) for p in lineage(parameter)]
 
     theirs = {key: parameter for parameter in right.parameters for key in keys(parameter)}
     found = ((one, [theirs[key] for key in keys(one) if key in theirs]) for one in left.parameters)
@@ -77,19 +88,19 @@ def _by_identity(left: Jacobian, right: Jacobian) -> Pairs:
 
 
 def _by_name(left: Jacobian, right: Jacobian) -> Pairs:
-    named = {p.name: p for p in right.parameters if not _is_nameless(p)}
+    named = {p.name: p for p in right.parameters if not is_nameless(p)}
     pairs = [(one, named[one.name]) for one in left.parameters if one.name in named]
     ours = [p for p in left.parameters if not _knows(right, p)]
     theirs = [p for p in right.parameters if not _knows(left, p)]
     all_match = sorted(p.shape for p in ours) == sorted(p.shape for p in theirs)
-    for shape in dict.fromkeys(p.shape for p in (*ours, *theirs) if _is_nameless(p)):
+    for shape in dict.fromkeys(p.shape for p in (*ours, *theirs) if is_nameless(p)):
         one, other = ([p for p in side if p.shape == shape] for side in (ours, theirs))
         if not (one and other):
             continue
         # A nameless tensor is taken for a named one only if no parameter is left over.
-        alike = all_match or _is_nameless(one[0]) == _is_nameless(other[0])
+        alike = all_match or is_nameless(one[0]) == is_nameless(other[0])
         if not (alike and _is_alone(one, left) and _is_alone(other, right)):
-            name = next(p.name for p in (*one, *other) if _is_nameless(p))
+            name = next(p.name for p in (*one, *other) if is_nameless(p))
             raise NTKValueError(
                 f"ntk: a stored kernel pairs by name, but '{name}' has no name of its own, and its "
                 f"shape does not settle which parameter it is. Make the kernels again, and "
@@ -99,13 +110,13 @@ def _by_name(left: Jacobian, right: Jacobian) -> Pairs:
     return pairs
 
 
-def _is_nameless(parameter: Parameter) -> bool:
+def is_nameless(parameter: Parameter) -> bool:
     return _MADE_UP.fullmatch(parameter.name) is not None
 
 
 def _knows(jacobian: Jacobian, parameter: Parameter) -> bool:
     """Return whether the Jacobian's model has a parameter of this name, even an unused one."""
-    return parameter.name in jacobian.coverage and not _is_nameless(parameter)
+    return parameter.name in jacobian.coverage and not is_nameless(parameter)
 
 
 def _is_alone(candidates: Sequence[Parameter], jacobian: Jacobian) -> bool:

@@ -1,6 +1,7 @@
 """Defines the Jacobian of a model's outputs by its parameters, wherever its factors are kept."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -91,6 +92,22 @@ class Jacobian(ABC):
     def blocks(self) -> Iterator[tuple[slice, "Held"]]:
         return ((samples, self.block(samples)) for samples in self.ranges)
 
+    def grouped(self, samples: slice) -> "Held":
+        """Return the rows of `block`, grouped into the samples that the model was given. That
+        differs only in a stack with unequal outputs, where it is the cheaper of the two."""
+        return self.block(samples)
+
+    @property
+    def longest_section(self) -> float:
+        """Return the most samples that `section` can be asked for within the memory budget."""
+        lengths = [span.stop - span.start for span in self.ranges]
+        return max(lengths) if len(lengths) > 1 else math.inf
+
+    def columns(self, parameters: Sequence[Parameter] | None = None) -> "Jacobian":
+        """Return a Jacobian with no rows, which has these parameters or else this one's."""
+        own = self.parameters if parameters is None else tuple(parameters)
+        return Stacked(self.output.new_empty(0, self.outputs), own, self.coverage, ())
+
     def section(self, samples: slice) -> "Jacobian":
         """Return the Jacobian of any range of samples, in memory."""
         return self.take(torch.arange(samples.start, samples.stop, device="cpu"))
@@ -100,7 +117,10 @@ class Jacobian(ABC):
         taken = []
         for span in self.ranges:
             if len(own := samples[(samples >= span.start) & (samples < span.stop)]):
-                taken.append(self.block(span).select((own - span.start).to(self.device)))
+                block, own = self.grouped(span), (own - span.start).to(self.device)
+                is_alike = block.outputs == self.outputs
+                taken.append(block.select(own) if is_alike else block.as_rows(own))
+                del block
         return Stacked.of(taken, like=self)
 
     def only(self: J, names: Collection[str]) -> J:
@@ -155,7 +175,7 @@ class Jacobian(ABC):
     ) -> Iterator[tuple["Held", list["Held"], Tensor]]:
         """Yield each block, its outputs one by one if `traced`, and its rows of `columns`."""
         start = 0
-        for _, block in self.blocks():
+        for block in map(self.grouped, self.ranges):
             shape = block.samples, 1 if traced else block.outputs
             own = columns[start : (start := start + shape[0] * shape[1])].unflatten(0, shape)
             apart = range(block.outputs) if traced and block.outputs > 1 else ()
@@ -184,6 +204,11 @@ class Held(Jacobian):
     def select(self, samples: Tensor | slice = slice(None), outputs: slice = slice(None)) -> "Held":
         return self.mapped(lambda t: (t if t.shape[1] == 1 else t[:, outputs])[samples])
 
+    def as_rows(self, rows: Tensor) -> "Held":
+        """Return these rows, each as a sample with one output."""
+        samples, outputs = rows // self.outputs, rows % self.outputs
+        return self.mapped(lambda t: t[samples, outputs % t.shape[1]].unsqueeze(1))
+
     def mapped(self, choose: Choose) -> "Held":
         """Apply a function to each tensor that has a row for each sample."""
         made: dict[int, Tensor] = {}  # A weight and its bias go on sharing one tensor.
@@ -205,7 +230,7 @@ class Stacked(Jacobian):
 
     @staticmethod
     def of(blocks: Sequence[Held], like: Jacobian) -> "Stacked":
-        output = torch.cat([like.output[:0], *(block.output for block in blocks)])
+        output = torch.cat([like.output[:0], *(block.output.to(like.dtype) for block in blocks)])
         return Stacked(output, like.parameters, like.coverage, tuple(blocks))
 
     @property
@@ -238,6 +263,10 @@ class Chunked(Jacobian):
     def cost(self) -> Cost:
         # A product evaluates each block twice, at about the cost of a vjp and a jvp each time.
         return self.block_cost._replace(product=3 * self.block_cost.product)
+
+    @property
+    def longest_section(self) -> float:
+        return self.size if len(self.ranges) > 1 else math.inf
 
     def section(self, samples: slice) -> Held:
         return self.block(samples)

@@ -68,6 +68,9 @@ class Sharded(Jacobian):
     def block(self, samples: slice) -> Held:
         return self.local.block(samples)
 
+    def grouped(self, samples: slice) -> Held:
+        return self.local.grouped(samples)
+
     def cost(self) -> Cost:
         return self.local.cost()
 
@@ -108,6 +111,11 @@ class Sharded(Jacobian):
                 block = Held(output, shared, self.coverage, parts)
                 received.append(block.mapped(lambda tensor: tensor.to(self.device)))
         return Stacked.of(received, like=self)
+
+
+def local_of(jacobian: Jacobian) -> Jacobian:
+    """Return this rank's rows alone."""
+    return jacobian.local if isinstance(jacobian, Sharded) else jacobian
 
 
 def _mark(tensor: Tensor) -> tuple[object, ...]:

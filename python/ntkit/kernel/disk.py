@@ -104,5 +104,5 @@ def _tile_side(gram: Gram) -> int:
         dense_shape(gram.reduction, (1, gram.left.outputs), (1, gram.right.outputs))
     )
     entries = min(_LARGEST_TILE, working_budget(gram.device) / 8 / gram.dtype.itemsize)
-    chunked = [side.ranges[0].stop for side in (gram.left, gram.right) if len(side.ranges) > 1]
+    chunked = [side.longest_section for side in (gram.left, gram.right)]
     return 2 ** int(math.log2(max(min([math.sqrt(entries / for_each_pair), *chunked]), 2)))

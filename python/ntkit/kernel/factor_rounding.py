@@ -13,10 +13,10 @@ import torch
 
 from ntkit.errors import NTKError
 from ntkit.jacobian.protocol import Jacobian, even_ranges
-from ntkit.jacobian.sharded import Sharded
+from ntkit.jacobian.sharded import local_of
 from ntkit.kernel.distance import frobenius_distance
 from ntkit.kernel.gram import Gram
-from ntkit.kernel.sensitivity import Recipe
+from ntkit.kernel.sensitivity import Recipe, Recipes
 from ntkit.memory import chosen_budget
 
 _CPU_BYTES, _ACCELERATOR_BYTES = 2**26, 2**29  # Of the float64 factors of a few samples.
@@ -25,12 +25,24 @@ _DOUBT = 6  # On top of that, for the parameters whose distance is seen through 
 _PLAUSIBLE = 1e4  # In units of ε ‖J‖.
 
 
-def factor_rounding(gram: Gram, recipe: Recipe, trace: float) -> float:
-    """Estimate the Frobenius norm of ΔJ from above, over all ranks. `trace` is the kernel's."""
-    local = gram.left.local if isinstance(gram.left, Sharded) else gram.left
+def factor_rounding(gram: Gram, recipe: Recipe | Recipes | None, trace: float) -> float:
+    """Estimate the Frobenius norm of ΔJ from above, over all ranks. `trace` is the kernel's.
+    Factors with no model to measure them on count as exact."""
+    if recipe is None:
+        return 0.0
+    if isinstance(recipe, Recipes):
+        return recipe.combined(gram, _of_member)
+    local = local_of(gram.left)
     with gram.left.ranks.together():
         own = _own_rounding(gram.between(local), recipe, trace) if local.samples else 0.0
     return math.hypot(*gram.left.ranks.gather(own))
+
+
+def _of_member(gram: Gram, recipe: Recipe | None) -> float:
+    # Only factors that are held need their trace, and chunks would be evaluated for it.
+    is_held = len(gram.left.ranges) == 1
+    trace = float(gram.at(torch.float64).diagonal().sum()) if is_held else math.inf
+    return factor_rounding(gram, recipe, max(trace, 0.0))
 
 
 def _own_rounding(gram: Gram, recipe: Recipe, trace: float) -> float:

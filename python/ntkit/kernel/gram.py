@@ -68,6 +68,10 @@ class Gram:
     def rows_per_sample(self) -> int:
         return self.left.outputs if self.reduction == "matrix" else 1
 
+    def rows_in(self, block: Held) -> int:
+        """Count the rows that each sample of a `grouped` block has."""
+        return block.outputs if self.reduction == "matrix" else 1
+
     @cached_property
     def partners(self) -> dict[str, str]:
         """The right side's name for each parameter of the left that the two share."""
@@ -116,9 +120,14 @@ class Gram:
         for done, (tile, block) in enumerate(mirroring(tiles, out)):
             if tile.rows.start not in held:
                 held.clear()  # No more than two blocks of factors exist at once.
-                held[tile.rows.start] = self.left.block(tile.rows)
+                held[tile.rows.start] = self.left.grouped(tile.rows)
             one = held[tile.rows.start]
-            terms = self.terms(one, one if tile.symmetric else right.block(tile.columns))
+            other = one if tile.symmetric else right.grouped(tile.columns)
+            terms = self.terms(one, other)
+            if one.outputs != self.left.outputs:
+                block = block[:, 0].unflatten(0, one.output.shape)
+            if other.outputs != right.outputs:
+                block = block[..., 0].unflatten(2, other.output.shape)
             heard = share_of(report, done, len(tiles))
             if self.reduction == "diagonal":
                 for a in range(one.outputs):
@@ -126,7 +135,7 @@ class Gram:
                     self._write(terms.of_output(a), block[..., a], tile.symmetric, own)
             else:
                 self._write(terms, block, tile.symmetric, heard)
-            del one, terms
+            del one, other, terms
 
     def terms(self, left: Held, right: Held) -> Terms:
         """Pair a block of each side."""
@@ -140,17 +149,21 @@ class Gram:
     def rows(self, rows: Tensor) -> Tensor:
         """Compute the rows with these numbers, at the cost of those rows alone."""
         result = destination(None, (len(rows), self.shape[1]), self.dtype, self.device)
-        samples, outputs = rows // self.rows_per_sample, rows % self.rows_per_sample
-        lefts = []  # Where the rows of each block go, and their factors.
+        samples = rows // self.rows_per_sample
+        lefts = []  # Where the rows of each block go, their samples' factors, and their outputs.
         for span in self.left.ranges:
             if len(places := ((samples >= span.start) & (samples < span.stop)).nonzero()[:, 0]):
-                lefts.append((places, self.left.block(span).select(samples[places] - span.start)))
-        for span, right in self.right.blocks() if lefts else ():
-            columns = result.unflatten(1, (self.right.samples, -1)).unsqueeze(1)[:, :, span]
-            for places, left in lefts:
+                left = self.left.grouped(span)
+                own, each = rows[places] - span.start * self.rows_per_sample, self.rows_in(left)
+                lefts.append((places, left := left.select(own // each), own % each))
+        for span in self.right.ranges if lefts else ():
+            right = self.right.grouped(span)
+            columns = result.unflatten(1, (self.right.samples, -1))[:, span].flatten(1)
+            columns = columns.unflatten(1, (right.samples, self.rows_in(right))).unsqueeze(1)
+            for places, left, outputs in lefts:
                 every = torch.arange(len(places), device=self.device)
                 block = columns if len(lefts) == 1 else columns[places]
-                self._write(self.terms(left, right).of_rows(every, outputs[places]), block, False)
+                self._write(self.terms(left, right).of_rows(every, outputs), block, False)
                 if len(lefts) > 1:
                     columns[places] = block
         return result
@@ -161,12 +174,13 @@ class Gram:
         total = torch.zeros(shape, dtype=self.dtype, device=self.device)
         with self.left.ranks.together():
             for span, one, other in self.diagonal_blocks():
-                self.add_diagonal(one, other, total[span])
+                self.add_diagonal(one, other, total[span].view(one.samples, self.rows_in(one)))
         return total.flatten()
 
     def diagonal_blocks(self) -> Iterator[tuple[slice, Held, Held]]:
         """Yield ranges that cover the samples, with the factors that each side has for them."""
-        for own, one in self.left.blocks():
+        for own in self.left.ranges:
+            one = self.left.grouped(own) if self.left is self.right else self.left.block(own)
             for theirs in self.right.ranges:
                 start, stop = max(own.start, theirs.start), min(own.stop, theirs.stop)
                 if start < stop and self.left is self.right:

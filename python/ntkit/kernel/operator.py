@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ from ntkit.kernel.request import Request
 from ntkit.kernel.saving import save_state
 from ntkit.kernel.sensitivity import Recipe
 from ntkit.kernel.state import State
+from ntkit.kernel.tangents import named_jvp, named_vjp
 from ntkit.migrations import plain_state
 from ntkit.progress import ProgressOption
 from ntkit.ranks import ranks_of
@@ -84,7 +85,7 @@ class Kernel:
         if ranks.size > 1:
             settings, tensors = (outputs, dtype_name(gram.dtype)), dict(recipe.extractor.tensors())
             gram = gram.between(Sharded.of(gram.left, ranks, settings, tensors))
-        self._state = State(gram, recipe, holds_tensors(x))
+        self._state = State.live(gram, recipe, holds_tensors(x))
 
     def __getstate__(self) -> dict[str, Any]:
         return self._state.to_pickle()
@@ -179,6 +180,44 @@ class Kernel:
             warn(f"Kernel.cross: {doubt}")
         return self._give(gram.dense())
 
+    def vjp(self, v: Array) -> dict[str, Any]:
+        """Compute Jᵀv, the gradient of Σ v · outputs, from the factors. The model is not run again
+        unless the kernel is in chunks.
+
+        Args:
+            v: (rows,), or shaped as the model's output, (N, O). It may also be (rows, k), for
+                k > 1 vectors. With `outputs="trace"`, the model must have one output.
+
+        Returns:
+            For each trainable parameter's name, as in `coverage`, an array of its shape, of v's
+            kind and in the kernel's precision. For k vectors each has a first axis of k. A
+            parameter that no row depends on gets zeros. Under `group=` every rank gets the sum.
+
+        >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+        >>> kernel.vjp(torch.tensor([1.0, 10.0]))
+        {'weight': tensor([[21.]]), 'bias': tensor([11.])}
+        """
+        return named_vjp(self._state, v)
+
+    def jvp(self, tangents: Mapping[str, Array]) -> Any:
+        """Compute J t, the outputs' change to first order when the parameters move by t.
+
+        Args:
+            tangents: For the name of each parameter that the rows depend on, an array of its
+                shape; or for k vectors, all with a first axis of k. The result of any kernel's
+                `vjp` is paired as `cross` pairs the two, so `test.jvp(train.vjp(v))` is
+                `test.cross(train) @ v` even where they differ in their parameters or names.
+
+        Returns:
+            (rows,) or (rows, k), of the tangents' kind and in the kernel's dtype. Under `group=`
+            these are this rank's rows.
+
+        >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+        >>> kernel.jvp({"weight": torch.tensor([[10.0]]), "bias": torch.tensor([1.0])})
+        tensor([11., 21.])
+        """
+        return named_jvp(self._state, tangents)
+
     def diagonal(self) -> Any:
         """Compute the diagonal, in time linear in the number of samples."""
         return self._give(self._gram.diagonal())
@@ -201,10 +240,7 @@ class Kernel:
         for theirs in jacobian.ranks.gather([(p.layer, p.name) for p in jacobian.parameters]):
             for layer, name in theirs:
                 layers[layer].add(name)
-        return {
-            layer: self._with(self._state._replace(gram=self._gram.between(jacobian.only(names))))
-            for layer, names in layers.items()
-        }
+        return {layer: self._with(self._state.only(names)) for layer, names in layers.items()}
 
     def to_scipy(self) -> "LinearOperator":
         """Return the kernel as a `scipy.sparse.linalg.LinearOperator`."""
@@ -297,8 +333,13 @@ def load(path: str | os.PathLike[str], *, device: torch.device | str | None = No
     ...     load(f"{folder}/K.ntk").dense().tolist()
     [[2.0, 3.0], [3.0, 5.0]]
     """
+    return kernel_of(load_state(path, device))
+
+
+def kernel_of(state: State) -> Kernel:
+    """Give a state its public face."""
     kernel = object.__new__(Kernel)
-    kernel._state = load_state(path, device)
+    kernel._state = state
     return kernel
 
 

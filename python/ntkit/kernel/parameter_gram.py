@@ -58,13 +58,13 @@ def parameter_gram(gram: Gram, report: Progress = None) -> tuple[Tensor, float]:
     jacobian, size, on_cpu = gram.left, column_count(gram), gram.device.type == "cpu"
     room = min(jacobian.ranks.gather(chosen_budget())) / 48 / (8 * size + 1)
     rows = min(_CPU_ROWS if on_cpu else _ACCELERATOR_ROWS, room)
-    step = max(int(rows) // gram.rows_per_sample, 1)
     width = max(int(min(_CPU_PANEL if on_cpu else _ACCELERATOR_PANEL, room)), 1)
-    chunks = 0
+    chunks, depth, done = 0, 0, 0
     with jacobian.ranks.together(), ordinary_torch(gram.device):
         total = allocate((size, size), torch.float64, gram.device).zero_()
         own_blocks: dict[tuple[int, tuple[int, int]], OwnBlock] = {}
-        for span, block in jacobian.blocks():
+        for block in map(jacobian.grouped, jacobian.ranges):
+            step = max(int(rows) // gram.rows_in(block), 1)
             for start in range(0, block.samples, step):
                 chunk = block.select(slice(start, start + step))
                 written, weights = _written_out(gram, chunk), dict(_weights(gram, chunk))
@@ -74,9 +74,9 @@ def parameter_gram(gram: Gram, report: Progress = None) -> tuple[Tensor, float]:
                     own_blocks[key].add(sides, 3 * width)
                 for panel, stop in _panels(size, width, weights):
                     total[panel, :stop] += written[:, panel].T @ written[:, :stop]
-                chunks += 1
+                chunks, depth, done = chunks + 1, max(depth, len(written)), done + len(written)
                 if report is not None:
-                    report(min(span.start + start + step, span.stop) / jacobian.samples)
+                    report(done / gram.shape[0])
         for (first, (down, along)), own_block in own_blocks.items():
             columns = slice(first, first + down * along)
             own_block.add_to(total[columns, columns])
@@ -85,8 +85,7 @@ def parameter_gram(gram: Gram, report: Progress = None) -> tuple[Tensor, float]:
         corner = own[:, panel].tril()
         total[panel, panel] = corner + corner.tril(-1).T
         total[: panel.start, panel] = own[:, : panel.start].T
-    depth = min(step, jacobian.extent[1]) * gram.rows_per_sample
-    roundings = depth + max(jacobian.ranks.gather(chunks)) + jacobian.ranks.size + 8
+    roundings = max(jacobian.ranks.gather(depth + chunks)) + jacobian.ranks.size + 8
     return total, roundings * torch.finfo(torch.float64).eps / 2 * float(total.trace())
 
 
@@ -127,7 +126,7 @@ def _written_out(gram: Gram, block: Held) -> Tensor:
     for name, own in zip(sizes, rows.split([*sizes.values()], 2), strict=True):
         for part in block.parts[name] if name in block.sizes else ():
             part.add_to(own)
-    return rows.view(block.samples * gram.rows_per_sample, column_count(gram))
+    return rows.view(block.samples * gram.rows_in(block), column_count(gram))
 
 
 def parameter_gram_cost(gram: Gram) -> float:

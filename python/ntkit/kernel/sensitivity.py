@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ntkit.backend.portable import Backend
-from ntkit.errors import NTKError
+from ntkit.errors import NTKError, NTKValueError
 from ntkit.extract.batch import Batch
 from ntkit.extract.extractor import Extractor
+from ntkit.jacobian.joint import Joint, Member
 from ntkit.jacobian.protocol import Jacobian
-from ntkit.jacobian.sharded import Sharded
+from ntkit.jacobian.sharded import Sharded, local_of
 from ntkit.kernel.distance import frobenius_distance, random_signs
 from ntkit.kernel.gram import Gram
 from ntkit.memory import chosen_budget, return_freed_memory
@@ -104,6 +106,42 @@ class Recipe:
         if chosen_budget() < math.inf:  # The dense matrix comes next, and needs the room.
             return_freed_memory()
         return error
+
+
+@dataclass(frozen=True)
+class Recipes:
+    """Keeps the recipe of each member of a stack. A member that was stored has none."""
+
+    each: tuple[Recipe | None, ...]
+
+    def members(self, gram: Gram) -> list[tuple[Member, Recipe | None]]:
+        """List this rank's members of the stack with their recipes."""
+        joint = local_of(gram.left)
+        assert isinstance(joint, Joint)
+        return list(zip(joint.members, self.each, strict=True))
+
+    def combined(self, gram: Gram, measure: Callable[[Gram, Recipe | None], float]) -> float:
+        """Return the Frobenius norm of ΔJ over all ranks, given that of one member."""
+        with gram.left.ranks.together():
+            errors = [
+                abs(member.weight) * measure(gram.between(member.jacobian), recipe)
+                + member.weight_rounding()
+                for member, recipe in self.members(gram)
+                if member.weight and member.jacobian.samples and member.names
+            ]
+        return math.hypot(*gram.left.ranks.gather(math.hypot(*errors)))
+
+
+def factor_error(gram: Gram, recipe: Recipe | Recipes | None) -> float:
+    """Estimate ‖ΔJ‖ from above, or raise if there is no model to measure it on."""
+    if recipe is None:
+        raise NTKValueError(
+            "ntk: the error of this kernel's factors is measured on its model, which a stored "
+            "or deep-copied Kernel does not have. Make the kernel again."
+        )
+    if isinstance(recipe, Recipes):
+        return recipe.combined(gram, factor_error)
+    return recipe.jacobian_error(gram)
 
 
 @contextmanager

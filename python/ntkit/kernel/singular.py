@@ -1,22 +1,26 @@
 """Finds the causes that make a kernel exactly singular, in time linear in the number of samples."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from ntkit.errors import plural
+from ntkit.jacobian.joint import Joint
 from ntkit.jacobian.parts import add_up
 from ntkit.jacobian.protocol import Jacobian
+from ntkit.jacobian.sharded import Sharded, local_of
 from ntkit.kernel.gram import Gram
-from ntkit.kernel.sensitivity import Recipe
+from ntkit.kernel.sensitivity import Recipe, Recipes
 
 _MOST_CANDIDATES = 32
 # Torch may round a row by its place in the batch, so equal points need not agree in every bit.
 _UNITS_APART = {torch.float32: 8, torch.float64: 256}
 
 
-def why_singular(gram: Gram, recipe: Recipe | None) -> str | None:
+def why_singular(gram: Gram, recipe: Recipe | Recipes | None) -> str | None:
     """Say why a symmetric Gram is exactly singular, if that can be seen without forming it."""
     jacobian, each = gram.left, gram.rows_per_sample
     start, rows = (each * samples for samples in jacobian.extent)
@@ -25,11 +29,22 @@ def why_singular(gram: Gram, recipe: Recipe | None) -> str | None:
         against = "parameters" if traced == 1 else "parameters times outputs"
         what = "points" if each == 1 else "rows"
         return f"there are more {what} ({rows:,}) than {against} ({rank:,})"
+    if isinstance(recipe, Recipes):
+        if cause := _weak_members(gram):
+            return cause
+        # No other weight changes the rank, and without them equal rows are equal again.
+        gram = _unweighted(gram, [member.jacobian for member, _ in recipe.members(gram)])
+        jacobian = gram.left
 
     @cache
     def finest() -> Jacobian:
         """Return the Jacobian that must confirm a zero, as float32 can round a difference away."""
-        return recipe.widened(gram) if recipe and jacobian.ranks.size == 1 else jacobian
+        if recipe is None or jacobian.ranks.size > 1:
+            return jacobian
+        if isinstance(recipe, Recipe):
+            return recipe.widened(gram)
+        members = [(gram.between(member.jacobian), own) for member, own in recipe.members(gram)]
+        return _unweighted(gram, [own.widened(g) if own else g.left for g, own in members]).left
 
     diagonal = gram.at(torch.float64).diagonal()
     if cause := _equal_rows(gram, diagonal, recipe, finest):
@@ -45,8 +60,77 @@ def why_singular(gram: Gram, recipe: Recipe | None) -> str | None:
     return None
 
 
+def _joint_of(gram: Gram) -> Joint:
+    joint = local_of(gram.left)
+    assert isinstance(joint, Joint)
+    return joint
+
+
+def _unweighted(gram: Gram, members: Sequence[Jacobian]) -> Gram:
+    joint = _joint_of(gram).with_members(members)
+    if isinstance(gram.left, Sharded):
+        return gram.between(dataclasses.replace(gram.left, local=joint))
+    return gram.between(joint)
+
+
+def _weak_members(gram: Gram) -> str | None:
+    """Look for rows of a stack that have a weight of zero, or too few parameters between them."""
+    joint, each, whole = _joint_of(gram), gram.rows_per_sample, gram.left
+    own = [
+        (
+            each * (whole.extent[0] + span.start),
+            each * (span.stop - span.start),
+            m.weight,
+            {*m.names.values()},
+        )
+        for m, span in zip(joint.members, joint.spans, strict=True)
+        if span.start < span.stop
+    ]
+    members = [member for theirs in whole.ranks.gather(own) for member in theirs]
+    for first, _, weight, names in members:
+        if weight == 0:
+            return f"row {first} has a weight of zero"
+        rows = sum(count for _, count, _, theirs in members if theirs <= names)
+        size = sum(whole.sizes[name] for name in names)
+        if size and rows > size * (whole.outputs // each):
+            return (
+                f"{rows:,} rows of the stack, among them row {first}, depend on only "
+                f"{plural(size, 'parameter')}"
+            )
+    return None
+
+
+def _point(gram: Gram, recipes: Recipes, sample: int) -> tuple[list[float], int | None] | None:
+    """Return the input of one of a stack's samples, if it is known. Beside it is a number that all
+    samples of one output of one plain chain share."""
+    joint, found = _joint_of(gram), None
+    sample -= gram.left.extent[0]
+    for i, (span, recipe) in enumerate(zip(joint.spans, recipes.each, strict=True)):
+        if recipe is not None and span.start <= sample < span.stop:
+            at, output = divmod(
+                sample - span.start, joint.members[i].jacobian.outputs // joint.outputs
+            )
+            point = (
+                recipe.batch.slice(slice(at, at + 1)).mapped(lambda t: t.cpu().double()).points()
+            )
+            kind = output * len(joint.members) + i if recipe.treats_rows_alike else None
+            found = point.flatten().tolist(), kind
+    return next(filter(None, gram.left.ranks.gather(found)), None)
+
+
+def _equal_in_stack(
+    gram: Gram, recipes: Recipes, i: int, j: int, finest: Callable[[], Jacobian]
+) -> bool:
+    """Return whether two samples are one point with one gradient, in one member or in two."""
+    one, other = _point(gram, recipes, i), _point(gram, recipes, j)
+    if one is None or other is None or one[0] != other[0]:
+        return False
+    in_one_chain = one[1] is not None and one[1] == other[1]
+    return in_one_chain or all(gram.left.ranks.gather(_alike(finest(), i, j)))
+
+
 def _equal_rows(
-    gram: Gram, diagonal: Tensor, recipe: Recipe | None, finest: Callable[[], Jacobian]
+    gram: Gram, diagonal: Tensor, recipe: Recipe | Recipes | None, finest: Callable[[], Jacobian]
 ) -> str | None:
     """Look for two samples with the same Jacobian, or opposite ones.
 
@@ -70,7 +154,7 @@ def _equal_rows(
     keys = torch.cat(ranks.gather(both.cpu()))
     scale = eps**0.5 * keys.sum(1)
 
-    if recipe is not None:
+    if isinstance(recipe, Recipe):
         own = recipe.batch.mapped(lambda tensor: tensor.cpu().double()).points()
         points = torch.cat(ranks.gather(own if len(own) == jacobian.samples else own.view(1, -1)))
         mix = torch.rand(points.shape[1], dtype=torch.float64, device="cpu", generator=generator)
@@ -81,8 +165,14 @@ def _equal_rows(
             if chain or all(ranks.gather(_alike(finest(), i, j))):
                 return f"rows {i} and {j} of x are the same point"
     for i, j in _neighbours(keys, scale * eps**0.25):
+        rows, aside = f"rows {i} and {j} of x", ""
+        if isinstance(recipe, Recipes):
+            each, aside = gram.rows_per_sample, ", but for any weights"
+            rows = f"rows {i * each} and {j * each} of the stack"
+            if _equal_in_stack(gram, recipe, i, j, finest):
+                return f"{rows} are the same point"
         if _sign_between(jacobian, i, j) and (sign := _sign_between(finest(), i, j)):
-            return f"rows {i} and {j} of x have {'the same' if sign > 0 else 'opposite'} gradients"
+            return f"{rows} have {'the same' if sign > 0 else 'opposite'} gradients{aside}"
     return None
 
 

@@ -31,14 +31,16 @@ def bands(gram: Gram, source: Jacobian, rows: Tensor, width: int) -> Iterator[tu
     The ranks communicate in this call, and not between bands."""
     each = gram.rows_per_sample
     samples, places = samples_of(rows, each)
-    chosen, step = _joined(source.take(samples)), max(width // each, 1)
+    chosen = _joined(source.take(samples))
     places, wide = places.to(gram.device), gram.at(torch.float64)
 
     def in_turn() -> Iterator[tuple[slice, Tensor]]:
-        for span, block in gram.left.blocks():
+        stop = 0
+        for block in map(gram.left.grouped, gram.left.ranges):
+            step = max(width // gram.rows_in(block), 1)
             for start in range(0, block.samples, step):
-                own, first = block.select(slice(start, start + step)), span.start + start
-                band = slice(each * first, each * (first + own.samples))
+                own = block.select(slice(start, start + step))
+                band = slice(stop, stop := stop + own.samples * gram.rows_in(own))
                 yield band, wide.between(chosen, own).rows(places)
 
     return in_turn()
@@ -54,7 +56,7 @@ def normal_product(gram: Gram, tangents: Tensor) -> Tensor:
     """Return JᵀJ T in T's dtype, summed over the ranks. A chunk is evaluated once for both."""
     whole, total = gram.left, tangents.new_zeros(column_count(gram), tangents.shape[1])
     with whole.ranks.together():
-        for _, block in whole.blocks():
+        for block in map(whole.grouped, whole.ranges):
             # As the only shard, a block has the columns of the parameters that it misses too.
             about = block.output, block.parameters, block.coverage
             own = gram.between(Sharded(*about, block, ALONE, (block.samples,), whole.sizes))

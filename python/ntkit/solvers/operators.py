@@ -13,6 +13,7 @@ from ntkit.full_precision import ordinary_torch
 from ntkit.kernel import parameter_gram, subset
 from ntkit.kernel.factor_rounding import factor_rounding
 from ntkit.kernel.operator import Kernel, state_of
+from ntkit.kernel.sensitivity import factor_error
 from ntkit.kernel.singular import why_singular
 from ntkit.kernel.state import State
 from ntkit.memory import allocate, chosen_budget
@@ -157,12 +158,7 @@ class _KernelOperator(Operator):
         return why_singular(self._gram, self._state.recipe)
 
     def factor_error(self) -> float:
-        if self._state.recipe is None:
-            raise NTKValueError(
-                "ntk: the error of this kernel's factors is measured on its model, which a stored "
-                "or deep-copied Kernel does not have. Make the kernel again."
-            )
-        return self._state.recipe.jacobian_error(self._gram)
+        return factor_error(self._gram, self._state.recipe)
 
     def product_cost(self) -> float:
         jacobian = self._gram.left
@@ -184,8 +180,7 @@ class _KernelOperator(Operator):
         return subset.normal_product(self._gram, tangents)
 
     def factor_rounding(self, trace: float) -> float:
-        recipe = self._state.recipe
-        return 0.0 if recipe is None else factor_rounding(self._gram, recipe, trace)
+        return factor_rounding(self._gram, self._state.recipe, trace)
 
     def for_products(self, count: int) -> Operator:
         jacobian = self._gram.left

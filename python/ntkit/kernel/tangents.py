@@ -1,0 +1,199 @@
+"""Multiplies by a kernel's Jacobian, with vectors in the parameters' own names and shapes."""
+
+import math
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ntkit.arrays import as_tensor, dtype_name, like, nonfinite_rows, require_finite
+from ntkit.errors import NTKTypeError, NTKValueError, warn
+from ntkit.jacobian.matching import doubt_about
+from ntkit.jacobian.pairing import partners_of
+from ntkit.jacobian.protocol import Jacobian
+from ntkit.kernel.gram import Gram
+from ntkit.kernel.state import State
+
+_SHOWN = 4  # Names in a message.
+
+
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    size: int  # Real entries.
+
+    @property
+    def is_complex(self) -> bool:
+        return self.size > math.prod(self.shape)
+
+
+class _Origin(NamedTuple):
+    """Says which vjp made an array."""
+
+    columns: Jacobian  # It has the kernel's parameters, and no rows.
+    names: dict[int, str]  # Of all the arrays that the vjp returned, by their id.
+
+
+# Two kernels may have different parameters, or call one by different names, and names alone cannot
+# tell that from a mistake. So each array from a vjp is remembered, by its id, while it lives. The
+# result stays a plain dict, which torch.func and torch.load need.
+_ORIGINS: dict[int, _Origin] = {}
+
+
+def named_vjp(state: State, v: object) -> dict[str, Any]:
+    """Check a user's v, and return Jᵀv by name."""
+    gram, ranks = state.gram, state.gram.left.ranks
+    with ranks.together():
+        _require_rows(gram, "vjp")
+        given = as_tensor(v, "Kernel.vjp", "v").detach()
+        _require_device(v, gram, "Kernel.vjp", "v")
+        require_finite(given, "Kernel.vjp", "v")
+    columns = _as_columns(given, gram).to(gram.device, gram.dtype)
+    count = columns.shape[1]
+    ranks.require_same(count, "Kernel.vjp: v needs the same number of columns on every rank.")
+    pulled = gram.left.vjp(columns, gram.backend) if count else {}
+    if nonfinite_rows(torch.stack([columns.new_zeros(()), *map(_largest, pulled.values())])):
+        raise NTKValueError(f"Kernel.vjp: the product overflows {dtype_name(gram.dtype)}.")
+    result = {}
+    for name, layout in _layouts(state).items():
+        flat = pulled[name] if name in pulled else columns.new_zeros(count, layout.size)
+        flat = torch.complex(flat[:, ::2], flat[:, 1::2]) if layout.is_complex else flat
+        shape = layout.shape if count == 1 else (count, *layout.shape)
+        result[name] = like(flat.contiguous().view(shape), v)
+    origin = _Origin(gram.left.columns(), {id(array): name for name, array in result.items()})
+    for array in result.values():
+        _ORIGINS[id(array)] = origin
+        weakref.finalize(array, _ORIGINS.pop, id(array))
+    return result
+
+
+def named_jvp(state: State, tangents: object) -> Any:
+    """Check a user's tangents, and return J t."""
+    gram, ranks, layouts = state.gram, state.gram.left.ranks, _layouts(state)
+    with ranks.together():
+        _require_rows(gram, "jvp")
+        if not isinstance(tangents, Mapping):
+            raise NTKTypeError(
+                "Kernel.jvp: tangents must be a dict from the parameters' names to tensors, as vjp "
+                f"returns, not {type(tangents).__name__}."
+            )
+        flat, batches = {}, {}
+        for name, key in _keys(tangents, gram.left, layouts).items():
+            flat[name], batches[key] = _flattened(tangents[key], key, layouts[name], gram)
+        first, batch = next(iter(batches.items()), ("", ()))
+        for key in (key for key, own in batches.items() if own != batch):
+            raise NTKValueError(
+                f"Kernel.jvp: tangents[{first!r}] and tangents[{key!r}] differ in their first "
+                "axis. Either all have the parameters' shapes, or all hold k vectors."
+            )
+    ranks.require_same(batch, "Kernel.jvp: every rank needs the same number of tangents.")
+    example = torch.empty(0, math.prod(batch), dtype=gram.dtype, device=gram.device)
+    result = gram.left.jvp(flat if math.prod(batch) else {}, example, gram.backend)
+    with ranks.together():
+        if nonfinite_rows(result):
+            raise NTKValueError(f"Kernel.jvp: the product overflows {dtype_name(gram.dtype)}.")
+    return like(result.view(len(result), *batch), dict(tangents))
+
+
+def _layouts(state: State) -> dict[str, _Layout]:
+    """Describe every trainable parameter that any rank knows, in the model's order."""
+    jacobian = state.gram.left
+    own = {p.name: _Layout(p.shape, p.size) for p in (*jacobian.parameters, *state.unused)}
+    own = {name: own[name] for name in jacobian.coverage if name in own}
+    return {name: one for theirs in jacobian.ranks.gather(own) for name, one in theirs.items()}
+
+
+def _require_rows(gram: Gram, what: str) -> None:
+    if gram.rows_per_sample != gram.left.outputs:
+        raise NTKValueError(
+            f"Kernel.{what}: with outputs='trace' a row stands for {gram.left.outputs} outputs, "
+            "and so for no one gradient. Make the kernel with outputs='matrix'."
+        )
+
+
+def _require_device(given: object, gram: Gram, caller: str, name: str) -> None:
+    if isinstance(given, Tensor) and given.device != gram.device:
+        raise NTKValueError(
+            f"{caller}: {name} is on {given.device}, and the kernel is on {gram.device}."
+        )
+
+
+def _as_columns(v: Tensor, gram: Gram) -> Tensor:
+    """Return v as (this rank's rows, k)."""
+    (samples, outputs), rows, ranks = gram.left.output.shape, gram.shape[0], gram.left.ranks
+    width, by_row = math.prod(v.shape[1:]), v.ndim in (1, 2) and len(v) == rows
+    by_sample = v.ndim > 1 and (len(v), width) == (samples, outputs)
+    with ranks.together():
+        if not (by_row or by_sample):
+            more = f", or ({samples}, {outputs}) by sample and output" * (outputs > 1)
+            raise NTKValueError(
+                f"Kernel.vjp: v has shape {tuple(v.shape)}, and must be ({rows},) or "
+                f"({rows}, k){more}."
+            )
+    # On a rank with no rows both may hold, and the others decide.
+    return v.reshape(rows, 1 if not all(ranks.gather(by_row)) and by_sample else width)
+
+
+def _largest(tensor: Tensor) -> Tensor:
+    return tensor.abs().max() if tensor.numel() else tensor.sum()
+
+
+def _keys(
+    tangents: Mapping[Any, Any], jacobian: Jacobian, layouts: Mapping[str, _Layout]
+) -> dict[str, Any]:
+    """Return the key in `tangents` for each of the Jacobian's parameters that moves."""
+    origins = [_ORIGINS.get(id(array)) for array in tangents.values()]
+    origin = origins[0] if origins and all(own is origins[0] for own in origins) else None
+    is_whole = origin and origin.names == {id(array): key for key, array in tangents.items()}
+    if origin and is_whole and (partners := _partners(jacobian, origin.columns)):
+        return partners
+    if unknown := [key for key in tangents if key not in jacobian.coverage and key not in layouts]:
+        raise NTKValueError(
+            f"Kernel.jvp: the kernel has no parameter called {_listed(unknown)}. Its names are "
+            f"{_listed(layouts)}: see kernel.coverage."
+        )
+    if missing := [name for name in jacobian.sizes if name not in tangents]:
+        raise NTKValueError(
+            f"Kernel.jvp: tangents lacks {_listed(missing)}. Pass zeros for a parameter that does "
+            "not move."
+        )
+    return {name: name for name in layouts if name in tangents}
+
+
+def _partners(ours: Jacobian, theirs: Jacobian) -> dict[str, str]:
+    """Pair with the kernel whose vjp made the tangents, as `Kernel.cross` does."""
+    partners = partners_of(ours, theirs)
+    if partners and (doubt := doubt_about(ours, theirs, partners)):
+        warn(f"Kernel.jvp: {doubt}")
+    return partners
+
+
+def _listed(names: Iterable[object]) -> str:
+    shown = [repr(name) for name in names]
+    more = f" and {len(shown) - _SHOWN} more" * (len(shown) > _SHOWN)
+    return ", ".join(shown[:_SHOWN]) + more
+
+
+def _flattened(
+    given: object, key: str, layout: _Layout, gram: Gram
+) -> tuple[Tensor, tuple[int, ...]]:
+    """Return one parameter's tangents as (k, size), and the axes that they had before its own."""
+    what, halves = f"tangents[{key!r}]", [given]
+    _require_device(given, gram, "Kernel.jvp", what)
+    if layout.is_complex and "complex" in dtype_name(getattr(given, "dtype", "")):
+        halves = [given.real, given.imag]  # type: ignore[attr-defined]
+    real, *imaginary = (as_tensor(half, "Kernel.jvp", what).detach() for half in halves)
+    extra = real.ndim - len(layout.shape)
+    if extra not in (0, 1) or real.shape[extra:] != layout.shape:
+        raise NTKValueError(
+            f"Kernel.jvp: {what} has shape {tuple(real.shape)}, and the parameter has "
+            f"{layout.shape}."
+        )
+    batch = tuple(real.shape[:extra])
+    if layout.is_complex:
+        real = torch.stack([real, *(imaginary or [torch.zeros_like(real)])], -1)
+    require_finite(real, "Kernel.jvp", what)
+    # It is copied, as a tensor that a native backend has seen can no longer be resized.
+    flat = torch.empty(math.prod(batch), layout.size, dtype=gram.dtype, device=gram.device)
+    return flat.copy_(real.reshape(flat.shape).to(gram.device)), batch
