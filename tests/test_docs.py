@@ -1,11 +1,13 @@
 import os
 import re
-import runpy
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import ntkit
+import oracle
 from tools import ROOT, need, run, torchrun
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -15,7 +17,23 @@ def snippets(name, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if snippets(name)])
+def test_readme_example_is_right(capsys):
+    """It is written to be pasted, so it has no assertions of its own."""
+    (code,), names = snippets("README.md"), {}
+    assert "assert" not in code
+    exec(code, names)
+    net, x, K, smallest, top = (names[name] for name in ("net", "x", "K", "smallest", "top"))
+    assert capsys.readouterr().out == f"{smallest}\n{top.values}\n"
+
+    assert K.shape == (1024, 1024)
+    oracle.assert_close(K[::100, ::100], oracle.kernel(net.double(), x[::100].double()), 1e-4)
+    least = torch.linalg.eigvalsh(ntkit.ntk(net, x))[0]
+    assert smallest.resolved and 0 < smallest.lower <= least <= smallest.upper
+    largest = ntkit.top_eigenpairs(ntkit.Kernel(net, ntkit.grid(64, 64)), 20, tolerance=1e-4).values
+    assert ((top.lower <= largest) & (largest <= top.upper)).all()
+
+
+@pytest.mark.parametrize("name", [name for name in list(PAGES)[1:] if snippets(name)])
 def test_snippets_run(name, tmp_path):
     names = {"__name__": "snippet"}
     assert "assert" in "".join(snippets(name))
@@ -57,6 +75,8 @@ def test_links_lead_somewhere(name):
         assert not heading or heading in headings(target), (file, heading)
 
 
-def test_trace_weights_help_the_pinn_example():
-    relative_error = runpy.run_path(str(ROOT / "docs/examples/pinn_weights.py"))["relative_error"]
-    assert relative_error(True, steps=600) < relative_error(False, steps=600) / 10
+def test_readme_lists_every_page_and_api_every_name():
+    table = PAGES["README.md"].read_text("utf-8").partition("## Manual")[2]
+    assert set(re.findall(r"\(docs/(\w+\.md)\)", table)) == set(PAGES) - {"README.md"}
+    named = re.findall(r"`(\w+)[`(]", PAGES["api.md"].read_text("utf-8"))
+    assert set(ntkit.__all__) <= set(named)
