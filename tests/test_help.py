@@ -3,6 +3,8 @@
 pytest runs the examples themselves, as doctests.
 """
 
+import ast
+import builtins
 import dataclasses
 import doctest
 import enum
@@ -55,10 +57,23 @@ def fields(kind):
     return {name for name in names if not name.startswith("_")}
 
 
+def undefined(text):
+    """The names that would stop a docstring's examples if they were pasted into a new session."""
+    code = "".join(example.source for example in doctest.DocTestParser().get_examples(text))
+    used, known = set(), set(vars(builtins))
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Name):
+            (used if isinstance(node.ctx, ast.Load) else known).add(node.id)
+        for field in ("arg", "name", "asname"):  # Of arguments, definitions and imports.
+            known.add(None if isinstance(node, ast.keyword) else getattr(node, field, None))
+    return used - known
+
+
 def omissions(value):
     """What the docstring of a function or a class leaves out, or describes although it is gone."""
     text, is_class = inspect.cleandoc(value.__doc__ or ""), inspect.isclass(value)
     found = set() if doctest.DocTestParser().get_examples(text) else {"an example"}
+    found |= {f"import {name}" for name in undefined(text)}
     if not is_class:
         found |= arguments(value) ^ entries(text, "Args")
         return found | (set() if re.search(r"^Returns:\n +\S", text, re.MULTILINE) else {"Returns"})
@@ -70,7 +85,8 @@ def omissions(value):
         found |= arguments(value.__init__) ^ entries(text, "Args")
     for name, method in vars(value).items():
         if inspect.isfunction(method) and not name.startswith("_"):
-            words = re.findall(r"\w+", inspect.getdoc(getattr(value, name)) or "")
+            words = re.findall(r"\w+", own := inspect.getdoc(getattr(value, name)) or "")
+            found |= {f"{name}: import {one}" for one in undefined(own)}
             found |= {f"{name}: {one}" for one in arguments(method) if one not in words}
             found |= set() if words else {name}
     return found
@@ -101,7 +117,7 @@ def test_the_check_can_fail():
             """Multiply."""
 
     assert omissions(function) == {"scale", "more", "gone", "Returns", "an example"}
-    assert omissions(Record) == {"value", "scaled: factor"}
+    assert omissions(Record) == {"value", "scaled: factor", "import Record"}
 
 
 @pytest.fixture(scope="module", params=[torch.as_tensor, np.asarray])

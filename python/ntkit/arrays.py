@@ -28,6 +28,8 @@ class Inputs:
         kwargs: Its keyword arguments.
 
     >>> import ntkit
+    >>> import torch
+    >>> from ntkit import Inputs
     >>> layer = torch.nn.Bilinear(1, 1, 1, bias=False)
     >>> ntkit.ntk(layer, Inputs(torch.tensor([[1.0], [2.0]]), torch.tensor([[3.0], [1.0]])))
     tensor([[9., 6.],

@@ -43,6 +43,7 @@ def backends() -> dict[str, BackendStatus]:
         A dict from "cpu", "cuda" and "torch" to a record with the fields `built`, `usable`,
         `chosen`, `reason`, `isa` and `isas`.
 
+    >>> from ntkit import backends
     >>> backends()["torch"].usable
     True
     """

@@ -32,6 +32,9 @@ def empirical_direct_ntk(model: nn.Module, x1: Tensor, x2: Tensor | None = None)
     Returns:
         The kernel, (N, M, O, O).
 
+    >>> import torch
+    >>> from torch import nn
+    >>> from ntkit.compat.asdl import empirical_direct_ntk
     >>> empirical_direct_ntk(nn.Linear(2, 3), torch.ones(5, 2), torch.ones(4, 2)).shape
     torch.Size([5, 4, 3, 3])
     """
@@ -52,6 +55,9 @@ def empirical_class_wise_direct_ntk(
     Returns:
         The kernel, (N, M, O).
 
+    >>> import torch
+    >>> from torch import nn
+    >>> from ntkit.compat.asdl import empirical_class_wise_direct_ntk
     >>> empirical_class_wise_direct_ntk(nn.Linear(1, 2), torch.tensor([[2.0]])).tolist()
     [[[5.0, 5.0]]]
     """
@@ -73,6 +79,9 @@ def empirical_implicit_ntk(
     Returns:
         The kernel, (N, M, O, O).
 
+    >>> import torch
+    >>> from torch import nn
+    >>> from ntkit.compat.asdl import empirical_implicit_ntk
     >>> empirical_implicit_ntk(nn.Linear(1, 2), torch.tensor([[2.0]])).tolist()
     [[[[5.0, 0.0], [0.0, 5.0]]]]
     """
@@ -118,6 +127,10 @@ def batch(
     Returns:
         The kernel, (N, M, O, O) or (N, M, O) as `kernel_fn` has it, on the model's device.
 
+    >>> import torch
+    >>> from torch import nn
+    >>> from torch.utils.data import DataLoader
+    >>> from ntkit.compat.asdl import batch, empirical_direct_ntk
     >>> loader = DataLoader(torch.utils.data.TensorDataset(torch.ones(5, 2)), batch_size=2)
     >>> batch(empirical_direct_ntk, nn.Linear(2, 3), loader).shape
     torch.Size([5, 5, 3, 3])

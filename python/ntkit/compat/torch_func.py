@@ -30,6 +30,7 @@ def empirical_ntk_jacobian_contraction(
         The kernel, detached, in the shape that `compute` names.
 
     >>> import torch
+    >>> from ntkit.compat.torch_func import empirical_ntk_jacobian_contraction
     >>> x, w = torch.tensor([[1.0], [2.0]]), torch.ones(3, 1)
     >>> empirical_ntk_jacobian_contraction(lambda w, x: w @ x, w, x, x, "trace").tolist()
     [[3.0, 6.0], [6.0, 12.0]]
@@ -61,6 +62,7 @@ def empirical_ntk_ntk_vps(
         The kernel, detached, in the shape that `compute` names.
 
     >>> import torch
+    >>> from ntkit.compat.torch_func import empirical_ntk_ntk_vps
     >>> x, w = torch.ones(5, 1), torch.ones(3, 1)
     >>> empirical_ntk_ntk_vps(lambda w, x: w @ x, w, x, x[:4]).shape
     torch.Size([5, 4, 3, 3])

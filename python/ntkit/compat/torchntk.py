@@ -24,6 +24,9 @@ def autograd_ntk(model: nn.Module, y: Tensor) -> Tensor:
     Returns:
         The kernel, (N, N).
 
+    >>> import torch
+    >>> from torch import nn
+    >>> from ntkit.compat.torchntk import autograd_ntk
     >>> layer = nn.Linear(1, 1)
     >>> autograd_ntk(layer, layer(torch.tensor([[1.0], [2.0]]))).tolist()
     [[2.0, 3.0], [3.0, 5.0]]
@@ -41,6 +44,9 @@ def autograd_components_ntk(model: nn.Module, y: Tensor) -> dict[str, Tensor]:
     Returns:
         An (N, N) kernel under each parameter's name. They sum to the whole kernel.
 
+    >>> import torch
+    >>> from torch import nn
+    >>> from ntkit.compat.torchntk import autograd_components_ntk
     >>> layer = nn.Linear(1, 1)
     >>> autograd_components_ntk(layer, layer(torch.tensor([[2.0]])))
     {'weight': tensor([[4.]]), 'bias': tensor([[1.]])}

@@ -22,6 +22,7 @@ def grid(*sizes: int, dtype: torch.dtype | None = None) -> torch.Tensor:
     Returns:
         A tensor with a row for each point and a column for each axis.
 
+    >>> from ntkit import grid
     >>> grid(2, 3).tolist()
     [[-1.0, -1.0], [-1.0, 0.0], [-1.0, 1.0], [1.0, -1.0], [1.0, 0.0], [1.0, 1.0]]
     """

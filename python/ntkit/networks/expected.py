@@ -73,6 +73,8 @@ def expected_ntk(
         returned in float32 if the points are. With several outputs, each has this mean kernel,
         and the mean between two outputs is zero.
 
+    >>> import torch
+    >>> from ntkit import expected_ntk
     >>> x = torch.ones(1, 4)
     >>> expected_ntk(x, widths=[4, 10, 1], activation="relu", init="he", bias=False).tolist()
     [[14.0]]

@@ -62,6 +62,8 @@ def infinite_width_ntk(
         The (N, M) kernel, as a tensor or a NumPy array as x1 is. It is computed in float64, and
         returned in float32 if the points are.
 
+    >>> import torch
+    >>> from ntkit import infinite_width_ntk
     >>> infinite_width_ntk(torch.ones(1, 4), depth=1, activation="relu").tolist()
     [[1.0]]
     """

@@ -32,6 +32,8 @@ class MLP(nn.Module):
     Attributes:
         layers: The `nn.Linear` layers, in order.
 
+    >>> import torch
+    >>> from ntkit import MLP
     >>> MLP([2, 16, 3], activation="sin")(torch.zeros(5, 2)).shape
     torch.Size([5, 3])
     """

@@ -33,6 +33,8 @@ def eigenvalues(kernel: Symmetric, *, progress: ProgressOption = None) -> Any:
         The N eigenvalues in the kernel's dtype, as a tensor, or as a NumPy array if the kernel was
         made from one.
 
+    >>> import torch
+    >>> from ntkit import eigenvalues
     >>> eigenvalues(torch.tensor([[2.0, 1.0], [1.0, 2.0]])).tolist()
     [1.0, 3.0]
     """

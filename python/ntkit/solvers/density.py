@@ -96,6 +96,8 @@ def spectral_density(
         A named tuple of the bins' `edges`, of shape (bins + 1,); the `counts` and their `errors`,
         of shape (bins,); and whether the quadrature has `converged`.
 
+    >>> import torch
+    >>> from ntkit import spectral_density
     >>> spectral_density(torch.diag(torch.tensor([1.0, 2.0, 100.0])), bins=2).counts.tolist()
     [2.0, 1.0]
     """

@@ -69,6 +69,8 @@ def solve(
     Raises:
         NTKError: If the system is singular, naming the cause.
 
+    >>> import torch
+    >>> from ntkit import solve
     >>> solve(torch.eye(2), torch.tensor([2.0, 4.0]), ridge=3).solution.tolist()
     [0.5, 1.0]
     """

@@ -33,6 +33,8 @@ def select(kernel: Symmetric, count: int, *, seed: int = 0, progress: ProgressOp
         Distinct int64 row numbers, the most informative first. Under `group=` they count the rows
         of all ranks, and every rank gets them all.
 
+    >>> import torch
+    >>> from ntkit import select
     >>> select(torch.tensor([[4.0, 4.0, 0.0], [4.0, 5.0, 0.0], [0.0, 0.0, 2.0]]), 2).tolist()
     [1, 2]
     """

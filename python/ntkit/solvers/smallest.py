@@ -48,6 +48,8 @@ def min_eigenvalue(
         An `Estimate`, with `value`, `lower`, `upper`, `resolved` and `reason`. The value lies at
         the upper end of the tolerance's width.
 
+    >>> import torch
+    >>> from ntkit import min_eigenvalue
     >>> estimate = min_eigenvalue(torch.tensor([[2.0, 1.0], [1.0, 2.0]], dtype=torch.float64))
     >>> round(estimate.value, 9), estimate.lower < 1 < estimate.upper
     (1.0, True)
@@ -74,6 +76,8 @@ def condition_number(kernel: Symmetric, *, progress: ProgressOption = None) -> E
     Returns:
         An `Estimate`. It is resolved if `min_eigenvalue`'s is, and infinite if λ_min is zero.
 
+    >>> import torch
+    >>> from ntkit import condition_number
     >>> round(condition_number(torch.tensor([[2.0, 1.0], [1.0, 2.0]])).value, 4)
     3.0
     """

@@ -47,6 +47,8 @@ class Spectrum:
         route: How the values were found: "dense", "parameters" or "landmarks".
         risk: The probability that `upper` is wrong: 0, or 1e-6 where random vectors bound it.
 
+    >>> import torch
+    >>> from ntkit import spectrum
     >>> spectrum(torch.diag(torch.tensor([1.0, 4.0, 2.0])), 2)
     Spectrum(values=<float64 (2,): 4, 2>, remainder=1, route='dense')
     """
@@ -75,6 +77,8 @@ class Spectrum:
             An `Estimate`, which is resolved if its bounds are within a factor of two. A zero
             kernel has an effective rank of 0.
 
+        >>> import torch
+        >>> from ntkit import spectrum
         >>> round(spectrum(torch.eye(3, dtype=torch.float64)).effective_rank().value, 9)
         3.0
         """
@@ -97,6 +101,8 @@ class Spectrum:
             factor of two or, with no ridge, if every eigenvalue's are. With no ridge, a kernel that
             is singular by rank gives -inf.
 
+        >>> import math, torch
+        >>> from ntkit import spectrum
         >>> round(spectrum(torch.eye(2, dtype=torch.float64)).logdet(ridge=math.e - 1).value, 9)
         2.0
         """
@@ -123,6 +129,8 @@ class Spectrum:
         Returns:
             An `Estimate`, which is resolved if its bounds are within a factor of two, or 1e-6.
 
+        >>> import torch
+        >>> from ntkit import spectrum
         >>> found = spectrum(torch.eye(4, dtype=torch.float64), targets=torch.ones(4))
         >>> round(found.alignment().value, 9)
         0.5
@@ -148,6 +156,8 @@ class Spectrum:
             The axes of the decay.
 
         >>> from matplotlib.figure import Figure
+        >>> import torch
+        >>> from ntkit import spectrum
         >>> spectrum(torch.eye(3)).plot(Figure().subplots(), label="identity").get_yscale()
         'log'
         """
@@ -215,6 +225,8 @@ def spectrum(
     Raises:
         NTKError: If no route fits, naming the memory that is needed.
 
+    >>> import torch
+    >>> from ntkit import spectrum
     >>> found = spectrum(torch.diag(torch.tensor([1.0, 4.0, 2.0])), 2, targets=[1.0, 1.0, 0.0])
     >>> found.values.tolist(), found.remainder, found.energy.round(decimals=9).tolist()
     ([4.0, 2.0], 1.0, [0.5, 0.0])

@@ -68,6 +68,8 @@ def top_eigenpairs(
         A named tuple of the `values`, descending; the `vectors`, of shape (rows, k); their
         `residuals`; and whether all have `converged`.
 
+    >>> import torch
+    >>> from ntkit import top_eigenpairs
     >>> top_eigenpairs(torch.diag(torch.tensor([1.0, 3.0, 2.0])), 2).values.tolist()
     [3.0, 2.0]
     """

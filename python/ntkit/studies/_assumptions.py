@@ -70,6 +70,7 @@ def assumptions(
         `upper`. The quantities are `sigma_min`, `row_norm_min`, `row_norm_mean`, `row_norm_max`
         and `lipschitz`.
 
+    >>> from ntkit.studies import assumptions
     >>> study = assumptions(samples=[8, 16, 32], widths=[50], activations="cos", seeds=1)
     >>> round(study.summary["exponents"]["cos"]["sigma_min"]["1"]["value"], 1)
     0.5

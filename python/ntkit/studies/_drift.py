@@ -86,6 +86,8 @@ def drift(
         `step`, `kernel_change`, `lambda_min`, `lambda_max`, `loss` and `predicted_loss`. They are
         medians over the seeds, at the last checkpoint that each reached.
 
+    >>> import torch
+    >>> from ntkit.studies import drift
     >>> x = torch.linspace(-1, 1, 16)
     >>> study = drift(x, x.square(), widths=[32], steps=10, checkpoints=2, seeds=1)
     >>> [row["step"] for row in study.runs if row["activation"] == "cos"]

@@ -99,6 +99,8 @@ def frequency(
         `best_trained_error`. A run's `trial_error` is that of its last trial, or NaN, and its
         `trial_steps` counts the steps of all its trials.
 
+    >>> import torch
+    >>> from ntkit.studies import frequency
     >>> x = torch.linspace(-1, 1, 64)
     >>> study = frequency(x, (20 * x).sin(), s=[1, 20, 400], widths=[32], trials=False, seeds=1)
     >>> study.summary["recommended"]["cos"]["s"]

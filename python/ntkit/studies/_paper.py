@@ -54,6 +54,7 @@ def paper(
         `ratio` of that mean to the published value. `summary["series"]` has each curve's range of
         ratios, and the `exponent` and `line` fitted to our values and to the published ones.
 
+    >>> from ntkit.studies import paper
     >>> study = paper(parts="lipschitz", max_width=64, seeds=1)
     >>> [point["published"] for point in study.summary["points"]]
     [107800, 106700, 3.998, 3.643]

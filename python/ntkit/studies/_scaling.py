@@ -82,6 +82,7 @@ def scaling(
         `summary["predictions"]` has the `least`, `median` and `most` of each run's
         `predicted_lambda_min` over its `lambda_min`. NaN stands for no prediction.
 
+    >>> from ntkit.studies import scaling
     >>> study = scaling(samples=[8, 32], input_dim=20, widths=[20], init="unit", seeds=2)
     >>> study.summary["exponents"]["cos"]["value"] > 0  # λ_min grows with the width.
     True

@@ -85,6 +85,8 @@ def predict(
         are computed in float64 and returned in the model's dtype, as NumPy arrays if `x_train` is
         one. A warning says if rounding spoils them.
 
+    >>> import torch
+    >>> from ntkit import predict
     >>> line = torch.nn.Linear(1, 1)
     >>> x, y = torch.tensor([[0.0], [1.0]]), torch.tensor([1.0, 3.0])
     >>> round(float(predict(line, x, y, torch.tensor([[2.0]])).test), 4)

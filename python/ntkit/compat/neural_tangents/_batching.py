@@ -35,6 +35,8 @@ def batch(
         is cut up along with x1 and x2. With a `batch_size`, x2=None is passed on as x2=x1, so both
         halves of a pair count.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents import batch
     >>> batch(lambda x1, x2: x1 @ x2.T, batch_size=2)(torch.ones(5, 3)).shape
     torch.Size([5, 5])
     """

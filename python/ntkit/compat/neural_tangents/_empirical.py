@@ -29,6 +29,8 @@ class NtkImplementation(enum.IntEnum):
 
     The members are AUTO, JACOBIAN_CONTRACTION, NTK_VECTOR_PRODUCTS and STRUCTURED_DERIVATIVES.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents import NtkImplementation, empirical_ntk_fn
     >>> ntk_fn = empirical_ntk_fn(lambda w, x: x @ w, implementation=NtkImplementation.AUTO)
     >>> ntk_fn(torch.tensor([[2.0]]), None, torch.ones(1, 1)).tolist()
     [[4.0]]
@@ -65,6 +67,8 @@ def empirical_ntk_fn(
         (N, M) by default, and (N, M, O, O) with `trace_axes=()`. A nest of outputs gives a like
         nest, with each output's own kernel.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents import empirical_ntk_fn
     >>> ntk_fn = empirical_ntk_fn(lambda w, x, gain: gain * x @ w)
     >>> x = torch.tensor([[1.0], [2.0]])
     >>> ntk_fn(x, x, torch.ones(1, 2), gain=(1.0, 3.0)).tolist()
@@ -90,6 +94,8 @@ def empirical_nngp_fn(f: Function, trace_axes: Axes = (-1,), diagonal_axes: Axes
     Returns:
         `nngp_fn(x1, x2, params, **kwargs)`, whose result has the NTK's shape: (N, M) by default.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents import empirical_nngp_fn
     >>> nngp_fn = empirical_nngp_fn(lambda w, x: x @ w)
     >>> nngp_fn(torch.tensor([[1.0], [2.0]]), None, torch.full((1, 2), 3.0)).tolist()
     [[9.0, 18.0], [18.0, 36.0]]
@@ -128,6 +134,8 @@ def empirical_kernel_fn(
         tuple of these names, or None for both, gives a named tuple. A nest of outputs gives a like
         nest, with such a result for each output.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents import empirical_kernel_fn
     >>> kernel_fn = empirical_kernel_fn(lambda w, x: x @ w)
     >>> kernel_fn(torch.tensor([[2.0]]), None, None, torch.full((1, 2), 3.0))
     EmpiricalKernel(nngp=tensor([[36.]]), ntk=tensor([[4.]]))
@@ -287,6 +295,8 @@ def empirical_ntk_vp_fn(
         `ntk_vp_fn(cotangents)`, which takes a tensor or nest shaped like `f(params, x2)` and gives
         one shaped like `f(params, x1)`. It takes no mean, and every output acts on every other.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents import empirical_ntk_vp_fn
     >>> x = torch.tensor([[1.0], [2.0]])
     >>> empirical_ntk_vp_fn(lambda w, x: x @ w, x, None, torch.ones(1))(torch.ones(2)).tolist()
     [3.0, 6.0]

@@ -26,6 +26,8 @@ def linearize(f: Function, params: Any) -> Function:
         `f_lin(p, *args, **kwargs)`, which gives f(params) + J (p - params), shaped like f's result.
         Autograd can differentiate it by `p`.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents import linearize
     >>> f_lin = linearize(lambda w, x: x * w**2, torch.tensor(3.0))
     >>> f_lin(torch.tensor(4.0), torch.tensor([1.0, 2.0])).tolist()
     [15.0, 30.0]

@@ -26,6 +26,8 @@ class Gaussian(NamedTuple):
         mean: The mean at the test points, shaped like the outputs.
         covariance: The covariance between them, shaped like `k_test_test`.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents.predict import gp_inference
     >>> predict_fn = gp_inference(torch.eye(1), torch.tensor([[2.0]]))
     >>> mean, covariance = predict_fn("nngp", torch.tensor([[0.5]]), torch.ones(1, 1))
     >>> float(mean), float(covariance)
@@ -118,6 +120,8 @@ def gradient_descent_mse(
         array of times whose axes then come first, or None for infinity. It gives the train outputs
         (N, O), the test outputs (M, O), or both as a pair: those whose initial values are not None.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents.predict import gradient_descent_mse
     >>> predict_fn = gradient_descent_mse(torch.eye(2), torch.tensor([[2.0], [4.0]]))
     >>> predict_fn(None, None, 0.0, torch.tensor([[0.5, 0.5]])).tolist()
     [[3.0]]
@@ -204,6 +208,8 @@ def gp_inference(
         ensemble of fully trained networks. A tuple of these, or None for "nngp" and "ntk", gives a
         named tuple. Without `k_test_train`, the mean is `y_train` and the covariance is zero.
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents.predict import gp_inference
     >>> predict_fn = gp_inference(torch.eye(2), torch.tensor([[2.0], [4.0]]))
     >>> predict_fn("nngp", torch.tensor([[0.5, 0.5]]), torch.ones(1, 1))
     Gaussian(mean=tensor([[3.]]), covariance=tensor([[0.5000]]))
@@ -298,6 +304,8 @@ def max_learning_rate(
     Returns:
         2 (1 + momentum) · y_train_size / (λ_max + eps).
 
+    >>> import torch
+    >>> from ntkit.compat.neural_tangents.predict import max_learning_rate
     >>> max_learning_rate(torch.tensor([[4.0, 0.0], [0.0, 1.0]]), eps=0.0)
     1.0
     """
