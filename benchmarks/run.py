@@ -14,6 +14,7 @@ import ntkit
 import rivals
 import spectra
 import tables
+import training
 import whole_spectrum
 from harness import GEMM_SIZE, in_a_new_process, judged, require_agreement
 from ntkit.bench.meters import Gemms, machine, median_seconds, with_peak
@@ -109,7 +110,7 @@ def memory(dtype: torch.dtype) -> Iterator[Row]:
 
 
 def main() -> None:
-    others = drop_in, general, spectra, whole_spectrum, tables
+    others = drop_in, general, spectra, whole_spectrum, tables, training
     listed = [large, medium, small, encodings, memory, *(p for one in others for p in one.PARTS)]
     parts = {part.__name__: part for part in listed}
     parser = argparse.ArgumentParser(description=__doc__)

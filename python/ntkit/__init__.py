@@ -18,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "MLP",
     "Estimate",
+    "GaussNewton",
     "Inputs",
     "Kernel",
     "NTKError",
@@ -60,11 +61,13 @@ if TYPE_CHECKING:
     from ntkit.solvers.smallest import condition_number, min_eigenvalue
     from ntkit.solvers.spectrum import Spectrum, spectrum
     from ntkit.solvers.top import top_eigenpairs
+    from ntkit.training.gauss_newton import GaussNewton
     from ntkit.training.prediction import predict
 else:
     # Names load on first use, so that the command line can answer before torch has loaded.
     _HOMES = {
         "Estimate": "solvers.floor",
+        "GaussNewton": "training.gauss_newton",
         "Inputs": "arrays",
         "Kernel": "kernel.operator",
         "MLP": "networks.mlp",

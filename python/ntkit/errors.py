@@ -35,7 +35,8 @@ class NTKRuntimeError(NTKError, RuntimeError):
 def warn(message: str) -> None:
     """Issue a warning that points at the user's call, the nearest frame outside ntkit."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ntkit":
+    ours = ("ntkit.", "torch.optim.")  # Torch wraps an optimiser's step.
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

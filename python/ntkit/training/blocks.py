@@ -1,0 +1,193 @@
+"""Checks a least-squares problem's blocks, and evaluates each one's kernel and residuals."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ntkit.arrays import Array, Input, as_tensor, working_dtype
+from ntkit.errors import NTKError, NTKMemoryError, NTKTypeError, NTKValueError, plural, warn
+from ntkit.extract.batch import Batch
+from ntkit.extract.graph.walk import depends_on
+from ntkit.full_precision import plain_operations
+from ntkit.kernel.operator import Kernel, state_of
+from ntkit.kernel.sensitivity import Recipe
+from ntkit.torch_internals import trees
+
+Function: TypeAlias = Callable[..., Any]
+Blocks: TypeAlias = Iterable[tuple[Function, Input]]
+Weights: TypeAlias = Sequence[float] | Array | None
+
+_FEW = 3  # Rows on which a function that failed is tried again.
+
+
+class Block(NamedTuple):
+    """Holds one of the user's blocks."""
+
+    name: str  # For messages.
+    function: Function
+    x: Input
+    weight: float
+
+
+def checked_blocks(blocks: object, weights: object) -> list[Block]:
+    """Check the arguments of a step. Blocks whose weight is zero are left out."""
+    example = "as in step([(lambda x, y: net(x) - y, ntkit.Inputs(x, y))])"
+    if not isinstance(blocks, Iterable) or isinstance(blocks, Mapping | Tensor):
+        given = "a closure" if callable(blocks) else type(blocks).__name__
+        raise NTKTypeError(
+            f"GaussNewton: step takes a list of (residual_function, x), {example}, not {given}. It "
+            "needs the residuals themselves, and no loss or backward()."
+        )
+    if not (pairs := list(blocks)):
+        raise NTKValueError(f"GaussNewton: blocks is empty. Pass one at least, {example}.")
+    for i, pair in enumerate(pairs):
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and callable(pair[0])):
+            raise NTKTypeError(
+                f"GaussNewton: blocks[{i}] must be a pair (residual_function, x), {example}."
+            )
+    numbers = [1.0] * len(pairs) if weights is None else _checked_weights(weights, len(pairs))
+    every = (Block(f"blocks[{i}]", *pair, numbers[i]) for i, pair in enumerate(pairs))
+    return [block for block in every if block.weight]
+
+
+def _checked_weights(weights: Any, count: int) -> list[float]:
+    is_list = isinstance(weights, Iterable) and getattr(weights, "ndim", 1)
+    if not is_list or isinstance(weights, Mapping | set | str):
+        raise NTKTypeError(
+            f"GaussNewton: weights must be a list with one number for each block, not {weights!r}."
+        )
+    given = [as_tensor(one, "GaussNewton", f"weights[{i}]") for i, one in enumerate(weights)]
+    if len(given) != count:
+        raise NTKValueError(
+            f"GaussNewton: it got {plural(len(given), 'weight')} for {plural(count, 'block')}."
+        )
+    for i, weight in enumerate(given):
+        if weight.numel() != 1 or not math.isfinite(weight.detach()):
+            raise NTKValueError(
+                f"GaussNewton: weights[{i}] must be one finite number. To weight each point, "
+                "multiply inside the residual function."
+            )
+    return [float(weight.detach()) for weight in given]
+
+
+@dataclass
+class Linearisation:
+    """Holds a block's kernel at the present parameters, and evaluates its residuals at any."""
+
+    block: Block
+    kernel: Kernel | None  # None if the residuals depend on none of the parameters.
+    call: "_Call"
+    chunks: list[Batch]  # Of x: several if the whole would exceed the memory budget.
+    buffers: list[Tensor]  # The model's, which an evaluation may write to.
+
+    @staticmethod
+    def of(block: Block, params: Mapping[str, Tensor], independent: bool) -> "Linearisation":
+        dtype, ids = working_dtype(params.values()), set(map(id, params.values()))
+        call = _Call(block.function, wide=dtype == torch.float64)
+
+        def is_trained(tensor: Tensor) -> bool:
+            return depends_on(tensor, lambda leaf: id(leaf) in ids)
+
+        if isinstance(block.x, Tensor) and is_trained(block.x):
+            warn(
+                f"GaussNewton: the x of {block.name} is taken as data, so the parameters behind it "
+                "are not trained through it. Compute it inside the function, or pass its detach()."
+            )
+        how: dict[str, Any] = {"dtype": torch.float64, "factor_dtype": dtype}
+        try:
+            kernel = Kernel(block.function, block.x, params=params, independent=independent, **how)
+        except NTKError as error:
+            batch = _constant_batch(block, call, is_trained, error)
+            return Linearisation(block, None, call, [batch], [])
+        gram, recipe = (state := state_of(kernel)).gram, state.recipe
+        assert isinstance(recipe, Recipe)
+        if gram.left.samples == gram.left.outputs > 8:
+            warn(
+                f"GaussNewton: {block.name} has {gram.left.outputs:,} residuals for each of as "
+                "many samples. If a shape (N, 1) was broadcast against (N,), give both one shape."
+            )
+        spans, batch = gram.left.ranges, recipe.batch
+        chunks = [batch] if len(spans) == 1 else list(map(batch.slice, spans))
+        buffers = [tensor for _, tensor in recipe.extractor.selection.buffers()]
+        return Linearisation(block, kernel, call, chunks, buffers)
+
+    def residuals(self) -> Tensor:
+        """Return the residuals without their weight, as a float64 column in the kernel's order."""
+        return torch.cat([self.call(x).detach().reshape(-1, 1).double() for x in self.chunks])
+
+
+class _Call:
+    """Calls the user's own function, on a copy of x that is in a form that the function takes."""
+
+    def __init__(self, function: Function, wide: bool) -> None:
+        self._function, self._wide = function, wide
+        self._form: tuple[list[torch.dtype], bool] | None = None  # And whether x requires grad.
+
+    def __call__(self, x: Batch) -> Tensor:
+        if self._form is not None:
+            dtypes = iter(self._form[0])
+            return self._on(x.mapped(lambda tensor: tensor.to(next(dtypes))), self._form[1])
+        failures = []
+        for cast, _ in x.casts(self._wide):  # In the order in which the kernel tries them.
+            for requires_grad in (False, True):
+                try:
+                    output = self._on(cast, requires_grad)
+                except Exception as error:
+                    failures.append(error)
+                else:
+                    self._form = [tensor.dtype for tensor in cast.tensors], requires_grad
+                    return output
+        raise failures[0]
+
+    def _on(self, x: Batch, requires_grad: bool) -> Tensor:
+        args, kwargs = x.copied(requires_grad).arguments()
+        with plain_operations(x.device):
+            output = self._function(*args, **kwargs)
+        return output[0] if isinstance(output, tuple | list) else output  # type: ignore[no-any-return]
+
+
+class _WholeBatchWatch(TorchFunctionMode):
+    """Notices a tensor with a row for each sample of the whole batch, in a call on a few."""
+
+    def __init__(self, samples: int) -> None:
+        super().__init__()
+        self._samples, self.has_met_one = samples, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in trees.tree_leaves((args, kwargs)):
+            self.has_met_one |= self._samples in getattr(leaf, "shape", ())[:2]
+        return func(*args, **(kwargs or {}))
+
+
+def _constant_batch(
+    block: Block, call: _Call, is_trained: Callable[[Tensor], bool], error: NTKError
+) -> Batch:
+    """Return the x of a block that has no kernel since no parameter affects it. If that is not the
+    reason, raise `error` in this block's name."""
+    said = str(error).removeprefix("ntk: ").replace("to ntk or Kernel", "to step")
+    if not isinstance(error, NTKMemoryError):
+        with suppress(Exception):  # Whatever goes wrong here, `error` has said it better.
+            batch, model_failed = Batch.of(block.x, "x"), error.__cause__ is not None
+            with _WholeBatchWatch(len(batch)) as watch:
+                try:
+                    may_be_constant = not is_trained(call(batch.slice(slice(_FEW))))
+                except Exception:
+                    may_be_constant = True
+                    said += _CLOSURE * (model_failed and watch.has_met_one and len(batch) > _FEW)
+            if may_be_constant and not model_failed:
+                output = call(batch)
+                if output.is_floating_point() and not is_trained(output):
+                    return batch
+    raise type(error)(f"GaussNewton: in {block.name}, {said}") from error.__cause__
+
+
+_CLOSURE = (
+    " If the function closes over a tensor with one row a sample, such as targets y, it cannot run "
+    "on a part of x. Pass that tensor too: (lambda x, y: net(x) - y, ntkit.Inputs(x, y))."
+)

@@ -1,0 +1,106 @@
+"""Holds a least-squares problem at the present parameters, and evaluates it at others."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ntkit.arrays import equal_pairs, nonfinite_rows, real_entries, real_size
+from ntkit.errors import NTKValueError, warn
+from ntkit.kernel.operator import state_of
+from ntkit.kernel.stacking import stack
+from ntkit.solvers.operators import kernel_operator
+from ntkit.training.blocks import Block, Linearisation
+from ntkit.training.search import sum_of_squares
+
+T = TypeVar("T")
+
+
+class LeastSquares:
+    """Joins the blocks' weighted residuals, and their Jacobians.
+
+    A change of the parameters is a float64 column, in the order of `operator`'s. The parameters
+    are moved only while a function is being called, since factors that exceed the memory budget
+    are computed again from them.
+    """
+
+    def __init__(
+        self, blocks: Sequence[Block], params: Mapping[str, Tensor], independent: bool
+    ) -> None:
+        every = [Linearisation.of(block, params, independent) for block in blocks]
+        self._blocks = [one for one in every if one.kernel is not None]
+        if not self._blocks:
+            raise NTKValueError(
+                "GaussNewton: the residuals depend on none of its parameters. Check for detach() "
+                "or no_grad() in the functions, and that these are the model's own parameters."
+            )
+        kernels = [one.kernel for one in self._blocks if one.kernel is not None]
+        state = state_of(stack(kernels, [one.block.weight for one in self._blocks]))
+        self.operator = kernel_operator(state)
+        self.parameters = [params[name] for name in state.gram.left.sizes]
+        self._values = [parameter.detach().clone() for parameter in self.parameters]
+        buffers = {id(buffer): buffer for one in every for buffer in one.buffers}.values()
+        self._buffers = [(b, b.detach().clone()) for b in buffers if b.layout == torch.strided]
+
+        self.residual = torch.cat([self._first(one) for one in self._blocks])
+        self.loss = sum_of_squares(self.residual)
+        for one in (one for one in every if one.kernel is None):
+            self.loss += sum_of_squares(self._first(one))
+            warn(
+                f"GaussNewton: {one.block.name} depends on none of its parameters, and only adds a "
+                "constant to the loss. Check its function for detach() or no_grad()."
+            )
+        if self.loss == math.inf:
+            raise NTKValueError("GaussNewton: the loss overflows float64. Lower the weights.")
+
+    def _first(self, one: Linearisation) -> Tensor:
+        column = self._undone(one.residuals)
+        if fault := nonfinite_rows(column):
+            raise NTKValueError(f"GaussNewton: the residuals of {one.block.name} have {fault}.")
+        return one.block.weight * column
+
+    def residual_after(self, change: Tensor) -> Tensor:
+        """Return the weighted residuals that a change would give."""
+
+        def evaluate() -> Tensor:
+            self.move(change)
+            return torch.cat([one.block.weight * one.residuals() for one in self._blocks])
+
+        return self._undone(evaluate)
+
+    def _undone(self, work: Callable[[], T]) -> T:
+        try:
+            try:
+                return work()
+            finally:
+                self.restore()
+        except BaseException:  # Ctrl-C may have cut the first time short.
+            self.restore()
+            raise
+
+    @torch.no_grad()
+    def move(self, change: Tensor) -> None:
+        """Set the parameters to their first values plus the change."""
+        pieces = change.flatten().split(list(map(real_size, self.parameters)))
+        for parameter, value, piece in zip(self.parameters, self._values, pieces, strict=True):
+            own = torch.complex(piece[::2], piece[1::2]) if value.is_complex() else piece
+            parameter.copy_(value.to(own.dtype) + own.view(value.shape))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Put the parameters back, and any buffer that a function has written to."""
+        for parameter, value in zip(self.parameters, self._values, strict=True):
+            parameter.copy_(value)
+        for (buffer, value), same in zip(self._buffers, equal_pairs(self._buffers), strict=True):
+            if not same:
+                buffer.copy_(value)
+
+    def rounding(self) -> float:
+        """Estimate how far rounding the parameters to their dtypes moves the residuals."""
+        spacings = [real_entries(v).double() * torch.finfo(v.dtype).eps for v in self._values]
+        draw = partial(torch.randn, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+        column = torch.cat(spacings)[:, None]
+        return float(self.operator.jvp(column * draw(column.shape).to(column)).norm())
