@@ -10,6 +10,7 @@ import torch
 
 import drop_in
 import general
+import gradient
 import ntkit
 import rivals
 import spectra
@@ -109,7 +110,7 @@ def memory(dtype: torch.dtype) -> Iterator[Row]:
 
 
 def main() -> None:
-    others = drop_in, general, spectra, whole_spectrum, tables
+    others = drop_in, general, gradient, spectra, whole_spectrum, tables
     listed = [large, medium, small, encodings, memory, *(p for one in others for p in one.PARTS)]
     parts = {part.__name__: part for part in listed}
     parser = argparse.ArgumentParser(description=__doc__)

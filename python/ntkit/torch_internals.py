@@ -64,6 +64,8 @@ _ESSENTIAL = (
     *("_C._set_graph_executor_optimize", "_C._set_grad_enabled", "_C._InferenceMode"),
     *("nn.modules.module._global_forward_hooks", "nn.modules.module._global_forward_pre_hooks"),
     *("nn.modules.module._global_forward_hooks_always_called", "Tensor._version"),
+    *("autograd._get_sequence_nr", "_C._autograd._get_current_graph_task_keep_graph"),
+    "_C._functorch.is_legacy_batchedtensor",
 )
 _TABLES = ("_parameters", "_buffers", "_modules")
 _OF_A_MODULE = (*_TABLES, "_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl", "_apply")
@@ -71,6 +73,7 @@ _OF_A_MODULE = (*_TABLES, "_forward_hooks", "_forward_pre_hooks", "_compiled_cal
 trees: Any = importlib.import_module("torch.utils._pytree")
 TorchDispatchMode: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
 BatchNorm = nn.modules.batchnorm._BatchNorm
+fused_weight_norm = torch._weight_norm
 EVERY_MODULES = frozenset(vars(nn.Module()))  # The attributes that torch itself gives a module.
 
 
@@ -203,6 +206,26 @@ def is_transformed(tensor: Tensor | None = None) -> bool:
     if tensor is None:
         return torch._C._are_functorch_transforms_active()
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_batched(cotangent: Tensor) -> bool:
+    """Return whether a backward pass was started with `is_grads_batched`."""
+    return torch._C._functorch.is_legacy_batchedtensor(cotangent)
+
+
+def keeps_graph() -> bool:
+    """Return whether the backward pass that is under way retains its graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def next_node_number() -> int:
+    """Return the number that this thread's next autograd node will have. They ascend."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    """A leaf's node has the largest number that there is."""
+    return node._sequence_nr()
 
 
 def unobserved(function: Callable[[Any], T], argument: object) -> T:

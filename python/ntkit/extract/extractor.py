@@ -77,6 +77,7 @@ class Extractor:
         self._as_copy = any(isinstance(module, BORROWERS) for module in modules)
         self.in_groups = False  # Whether the caller handles `ManyOutputs`, by `of_outputs`.
         self._group: slice | None = None
+        self._stand_ins: Callable[..., StandIns] = StandIns
         self._draws = False  # Whether the model has been seen to draw from torch's generators.
 
     @property
@@ -105,14 +106,21 @@ class Extractor:
         )
         return twin
 
+    def with_stand_ins(self, make: Callable[..., StandIns]) -> "Extractor":
+        """Return an extractor whose sandboxes use another kind of stand-ins."""
+        twin = copy.copy(self)
+        twin._stand_ins = make
+        return twin
+
     def of_outputs(self, group: slice) -> "Extractor":
         """Return an extractor for a range of the model's outputs."""
         twin = copy.copy(self)
         twin._group, twin.in_groups = group, False
         return twin
 
-    def batch(self, x: object, name: str) -> Batch:
-        """Check x. Arrays are moved to the model's device, and tensors must be there already."""
+    def batch(self, x: object, name: str, attached: bool = False) -> Batch:
+        """Check x. Arrays are moved to the model's device, and tensors must be there already. If the
+        kernel is to be `attached` to autograd, x's own graph is there on purpose."""
         own = self.selection.own
         first = next(iter(own.values()), None)
         batch = Batch.of(x, name, None if first is None or first.is_meta else first.device)
@@ -124,7 +132,7 @@ class Extractor:
                 )
         if batch.call is not None:  # A chain was recognised from a call with one tensor.
             self._chain = None
-            for label, tensor in batch.labelled:
+            for label, tensor in () if attached else batch.labelled:
                 if depends_on(tensor, lambda leaf: self.selection.includes(leaf, True)):
                     warn(
                         f"ntk: {label} is taken as data, so the parameters behind it are left out "
@@ -231,6 +239,11 @@ class Extractor:
             raise failure.error from failure.__cause__
         return self.sandboxed(work, batch)
 
+    def resumed(self, stand_ins: StandIns, work: Callable[[], T], device: torch.device) -> T:
+        """Call `work` in a sandbox with an earlier one's stand-ins, for its backward passes."""
+        sandbox = Sandbox(self.model, self.selection, stand_ins, Draws(device, False), False)
+        return sandbox.run(work, device)
+
     def _runs_unconverted(self, batch: Batch) -> bool:
         try:
             self._in_sandbox(lambda runner: runner.first(batch), batch, None, False)
@@ -241,7 +254,7 @@ class Extractor:
     def _in_sandbox(
         self, work: Callable[[Runner], T], batch: Batch, dtype: torch.dtype | None, convert: bool
     ) -> T:
-        stand_ins = StandIns(self.selection, dtype, convert, self._values)
+        stand_ins = self._stand_ins(self.selection, dtype, convert, self._values)
         draws = Draws(batch.device, self._draws)
         sandbox = Sandbox(self.model, self.selection, stand_ins, draws, self._as_copy)
         runner = Runner(sandbox, self.selection, dtype, self._group)

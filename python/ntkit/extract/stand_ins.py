@@ -88,8 +88,12 @@ class StandIns(TorchFunctionMode):
         elif trainable:  # Its class has carried itself through the copy.
             copy.requires_grad_()
         for hook in internals.gradient_hooks(tensor) if trainable else ():
-            copy.register_hook(hook)
+            self.add_hook(tensor, copy, hook)
         return copy
+
+    def add_hook(self, tensor: Tensor, copy: Tensor, hook: Callable[..., Any]) -> None:
+        """Give a tensor's stand-in one of its gradient hooks."""
+        copy.register_hook(hook)
 
     def _wanted(self, dtype: torch.dtype) -> torch.dtype:
         if dtype.is_floating_point:

@@ -4,10 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ntkit.arrays import Array, Input, like
+from ntkit.errors import NTKTypeError
 from ntkit.extract.selection import Params
+from ntkit.kernel.differentiable import differentiable_kernel, require_attachable
 from ntkit.kernel.direct import chain_kernel
 from ntkit.kernel.disk import write_kernel
 from ntkit.kernel.partial_file import checked_path
@@ -28,6 +31,7 @@ def ntk(
     backend: str = "auto",
     progress: ProgressOption = None,
     independent: bool = True,
+    differentiable: bool = False,
 ) -> Any:
     """Compute the empirical NTK, K[n, m, a, b] = <∂f_a(x1[n])/∂θ, ∂f_b(x2[m])/∂θ>.
 
@@ -55,9 +59,14 @@ def ntk(
             a bar appears on a terminal after two seconds.
         independent: False allows samples to interact, as under BatchNorm in training mode. The
             result is then the exact kernel of this one batch, and x2 cannot be given.
+        differentiable: True attaches the result to autograd: to x1, x2, the parameters, and any
+            other tensor that requires grad and that the model uses, such as a learnable s. It
+            gives first derivatives, needs x1 as a tensor and grad mode, and takes no `out`. A
+            model that cannot be differentiated twice is refused.
 
     Returns:
-        A detached tensor on x1's device, or a NumPy array if x1 holds no tensor.
+        A tensor on x1's device, detached unless `differentiable`; or a NumPy array if x1 holds no
+        tensor. With `out`, that array, or the file's memory map.
 
     Raises:
         NTKError: Naming the cause, before anything is written to `out`.
@@ -65,16 +74,27 @@ def ntk(
     >>> layer = torch.nn.Linear(1, 2)
     >>> ntk(layer, torch.tensor([[1.0], [2.0]]), outputs="trace").tolist()
     [[4.0, 6.0], [6.0, 10.0]]
+    >>> s = torch.tensor(3.0, requires_grad=True)
+    >>> kernel = ntk(lambda x: layer(s * x), torch.ones(1, 1), outputs="trace", differentiable=True)
+    >>> kernel.item(), torch.autograd.grad(kernel, s)  # 2 (s² + 1), and 4 s.
+    (20.0, (tensor(12.),))
     """
-    path = checked_path(out) if out is not None and isinstance(out, str | os.PathLike) else None
     inputs = {"x": x1} if x2 is None or x2 is x1 else {"x1": x1, "x2": x2}
-    if params is None and path is None and independent is True:
+    if differentiable is not False and not isinstance(differentiable, bool | np.bool_):
+        raise NTKTypeError(f"ntk: differentiable must be True or False, not {differentiable!r}.")
+    if differentiable:
+        require_attachable(inputs, out)
+    path = checked_path(out) if out is not None and isinstance(out, str | os.PathLike) else None
+    if params is None and path is None and independent is True and not differentiable:
         how = outputs, (dtype, factor_dtype), out, backend, progress
         if (direct := chain_kernel(model, list(inputs.values()), *how)) is not None:
             return direct if out is None else out
-    request = Request(model, inputs, outputs, params, dtype, factor_dtype, backend, independent)
+    options = outputs, params, dtype, factor_dtype, backend, independent, differentiable
+    request = Request(model, inputs, *options)
     if out is None:
         request.require_room()
+    if differentiable:
+        return differentiable_kernel(request, progress)
     if path is not None:
         return write_kernel(path, request.gram(), progress)
     result = request.dense(out, progress)

@@ -1,5 +1,6 @@
 """The one way from a model and its inputs to a `Gram`."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,6 +40,7 @@ class Request:
         factor_dtype: torch.dtype | None = None,
         backend: str = "auto",
         independent: bool = True,
+        differentiable: bool = False,
     ) -> None:
         require_choice("ntk", "outputs", outputs, REDUCTIONS)
         if not isinstance(independent, bool | np.bool_):
@@ -51,7 +53,9 @@ class Request:
         self._reduction, self._inputs = outputs, inputs
         self.extractor = Extractor(model, params, dtype, factor_dtype, independent=independent)
         try:
-            self.batches = [self.extractor.batch(x, name) for name, x in inputs.items()]
+            self.batches = [
+                self.extractor.batch(x, name, differentiable) for name, x in inputs.items()
+            ]
         except (NTKTypeError, NTKValueError) as error:
             raise self._explained(error) from error.__cause__
         first, last = self.batches[0], self.batches[-1]
@@ -70,6 +74,12 @@ class Request:
         sides = [(len(batch), self.extractor.outputs or 1) for batch in self.batches]
         shape = dense_shape(self._reduction, sides[0], sides[-1])
         require_room(shape, self.extractor.dtype or torch.float32, self.device)
+
+    def detached(self) -> "Request":
+        """Return the same request, on inputs that do not require grad."""
+        twin = copy.copy(self)
+        twin.batches = [batch.mapped(Tensor.detach) for batch in self.batches]
+        return twin
 
     def gram(self, lasting: bool = False, chunk: int | None = None) -> Gram:
         """Evaluate the model. The arguments are those of `Extractor.jacobian`. A `lasting` Gram

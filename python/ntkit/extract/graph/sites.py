@@ -60,6 +60,7 @@ class Site(NamedTuple):
     positions: Tensor | None = None
     weights: Tensor | None = None
     convolution: Convolution | None = None
+    operand: int = 0  # Which of the node's the view is.
 
     @property
     def needs_check(self) -> bool:
@@ -110,7 +111,7 @@ def read_site(
     view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...]
 ) -> Site | None:
     """Return the site where `view` enters `node`, or None if its gradient has no factored form."""
-    site = Site(node, kind, view, shape, ())
+    site = Site(node, kind, view, shape, (), operand=operand)
     if kind in PRODUCTS and operand >= PRODUCTS[kind][0][0]:
         return _product(site, kind, operand)
     if view.repeated:

@@ -74,7 +74,7 @@ def _walk(
     readable = can_read_graphs()
     affected: dict[Any, Operation] = {}  # Nodes that depend on both a parameter and the data.
     leading: set[Any] = set()  # Those that have a site, or lead to one.
-    for node, operands in _operands_first(output.grad_fn):
+    for node, operands in operands_first(output.grad_fn):
         kind = kind_of(node.__class__)
         if kind == "CppFunction" and node.name() == "torch::autograd::Identity":
             kind = "Alias"  # Forward-mode autograd puts one around each of its operands.
@@ -150,7 +150,7 @@ def depends_on(tensor: Tensor, selected: Callable[[Tensor], bool]) -> bool:
     """Return whether any selected leaf lies behind the tensor."""
     if tensor.grad_fn is None:
         return tensor.requires_grad and selected(tensor)
-    nodes = (node for node, _ in _operands_first(tensor.grad_fn))
+    nodes = (node for node, _ in operands_first(tensor.grad_fn))
     return any(kind_of(n.__class__) == "AccumulateGrad" and selected(n.variable) for n in nodes)
 
 
@@ -164,7 +164,7 @@ def _needs_no_data(
     return len(shared) == len(operands) or any(math.prod(v.shape) == size for v in shared.values())
 
 
-def _operands_first(root: Any) -> Iterator[tuple[Any, list[Edge]]]:
+def operands_first(root: Any) -> Iterator[tuple[Any, list[Edge]]]:
     """Yield each node once, after its operands. It loops, as graphs outgrow Python's stack."""
     seen = {None}
     stack: list[tuple[Any, list[Edge] | None]] = [(root, None)]

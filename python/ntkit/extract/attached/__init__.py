@@ -1,0 +1,1 @@
+"""Gives factors that stay attached to autograd, for the gradient of a kernel."""

@@ -1,0 +1,152 @@
+"""Runs a model on private leaves, and finds which of the user's tensors each one stands for."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ntkit.errors import NTKValueError
+from ntkit.extract.attached.leaves import Leaves
+from ntkit.extract.attached.plain_forms import UNSOUND_NODES
+from ntkit.extract.batch import Batch
+from ntkit.extract.extractor import Extractor
+from ntkit.extract.graph.backward import backward_failure
+from ntkit.extract.graph.forward import ModelFailure, Run, Runner
+from ntkit.extract.graph.walk import operands_first
+from ntkit.memory import ran_out_of_memory
+from ntkit.torch_internals import gradient_hooks
+
+T = TypeVar("T")
+
+
+def refusal(cause: str) -> NTKValueError:
+    return NTKValueError(f"ntk: differentiable=True cannot give the whole gradient. {cause}")
+
+
+class Trace(NamedTuple):
+    """Holds one run of the model, with its graph."""
+
+    run: Run
+    sources: dict[Tensor, Tensor]  # The user's tensor behind each leaf that the output depends on.
+    affected: dict[Any, None]  # The nodes that lead to a parameter, each after its operands.
+    borrowed: set[Tensor]  # Leaves that are reached through the user's own graph.
+    is_hooked: bool  # The model may have put a hook on a gradient.
+
+
+class Tracer:
+    """Traces a model on each of `batches`, and differentiates within the graphs that it made.
+    `parameters` has the id of each that the kernel counts."""
+
+    def __init__(
+        self, extractor: Extractor, batches: Sequence[Batch], parameters: Collection[int]
+    ) -> None:
+        self.extractor, self.batches, self.parameters = extractor, batches, parameters
+        twin = extractor.with_stand_ins(partial(Leaves, parameters=parameters))
+        self.traces = twin.sandboxed(self._trace_all, batches[0])
+        self.sources = {leaf: to for trace in self.traces for leaf, to in trace.sources.items()}
+
+    def _trace_all(self, runner: Runner) -> list[Trace]:
+        assert isinstance(runner.sandbox.stand_ins, Leaves)
+        self.leaves = runner.sandbox.stand_ins
+        with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no second derivative.
+            return [self._trace(runner, batch) for batch in self.batches]
+
+    def resumed(self, work: Callable[[], T]) -> T:
+        """Call `work`, which runs backward passes. A checkpoint may call the model in them."""
+        with sdpa_kernel(SDPBackend.MATH):
+            return self.extractor.resumed(self.leaves, work, self.batches[0].device)
+
+    def pull(
+        self, values: Sequence[Tensor], cotangents: Sequence[Tensor], leaves: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """Return the vjp of values that hold first derivatives, by default for each of `sources`."""
+        leaves = leaves or list(self.sources)
+        live = [(v, c) for v, c in zip(values, cotangents, strict=True) if v.requires_grad]
+        if not live:
+            return [torch.zeros_like(leaf) for leaf in leaves]
+        self.leaves.hooks_are_on = False
+        try:
+            outputs, given = zip(*live, strict=True)
+            pulled = torch.autograd.grad(outputs, leaves, given, True, allow_unused=True)
+        except (RuntimeError, MemoryError) as error:
+            if ran_out_of_memory(error):
+                raise backward_failure(error) from error
+            text = " ".join(str(error).split())
+            raise refusal(f"Autograd cannot differentiate the model twice ({text}).") from error
+        finally:
+            self.leaves.hooks_are_on = True
+        pairs = zip(leaves, pulled, strict=True)
+        return [torch.zeros_like(leaf) if one is None else one.to_dense() for leaf, one in pairs]
+
+    def _trace(self, runner: Runner, batch: Batch) -> Trace:
+        run, cast, _ = runner.first(batch.mapped(Tensor.detach))
+        if not batch.requires_grad:
+            return self._read(run, {})
+        del run
+        x = cast.copied(True)
+        runner.sandbox.rewind()
+        output = None
+        with suppress(ModelFailure):  # It may set `requires_grad`, which takes a leaf.
+            output = runner.output(x, copy=False)
+        if output is None:  # Or it may write to its input, which takes anything else.
+            runner.sandbox.rewind()
+            output = runner.output(x.mapped(Tensor.clone), copy=False)
+        run = runner.read(output, x.one_row_each(output)[1])
+        inputs = zip(x.tensors, batch.labelled, strict=True)
+        live = {leaf: labelled for leaf, labelled in inputs if labelled[1].requires_grad}
+        return self._read(run, live)
+
+    def _read(self, run: Run, inputs: dict[Tensor, tuple[str, Tensor]]) -> Trace:
+        """Walk the graph. `inputs` has the name and the source of each input that requires grad."""
+        leaves = self.leaves
+        trace, copies = Trace(run, {}, {}, set(), leaves.hooked), []
+        root = torch.autograd.graph.get_gradient_edge(run.output).node
+        for node, operands in operands_first(root) if run.output.requires_grad else ():
+            if (leaf := getattr(node, "variable", None)) is not None and not operands:
+                if leaf in inputs:
+                    trace.sources[leaf] = inputs[leaf][1]
+                elif leaves.is_own(leaf):
+                    copies.append(leaf)
+                else:
+                    trace.sources[leaf] = leaves.original(leaf)
+                if run.selected(leaf):
+                    trace.affected[node] = None
+                continue
+            _require_sound(node.name())
+            below = [operand for operand, _ in operands if operand is not None]
+            if any(operand in trace.affected for operand in below):
+                trace.affected[node] = None
+            if leaves.is_older(node):
+                trace.borrowed.update(one.variable for one in below if hasattr(one, "variable"))
+            elif any(leaves.is_older(one) and one not in trace.affected for one in below):
+                raise refusal(
+                    f"{node.name()} is handed a computed tensor from outside the model, where ntkit "
+                    "cannot see it. Hand it a clone() of that tensor, made inside the model."
+                )
+        if any(leaf is source and gradient_hooks(leaf) for leaf, source in trace.sources.items()):
+            raise refusal(
+                "A tensor with a gradient hook is used where no copy can go, so the hook would run "
+                "twice. Remove the hook, or use a clone() of the tensor, made inside the model."
+            )
+        for leaf, (name, _) in inputs.items():
+            copied = any(one.shape == leaf.shape and torch.equal(one, leaf) for one in copies)
+            if leaf not in trace.sources or (copied and leaf.numel()):
+                raise refusal(
+                    f"{name} requires grad, but the model detaches it or does not use its values. "
+                    f"Replace detach() by clone() in the model, or pass {name}.detach()."
+                )
+        return trace
+
+
+def _require_sound(node: str) -> None:
+    if node == "torch::autograd::Error":
+        raise refusal("The model itself differentiates a Function that is once_differentiable.")
+    if any(unsound in node for unsound in UNSOUND_NODES):
+        raise refusal(
+            f"Torch's higher derivatives of {node} are partial. ntkit replaces the usual "
+            "normalisations, but not one in TorchScript or one that is called by another name."
+        )

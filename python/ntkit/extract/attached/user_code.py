@@ -1,0 +1,150 @@
+"""Checks by finite differences that autograd can differentiate a user's own backward code.
+
+Nothing in the graph shows that a backward has detached a tensor, has left torch, or uses a value
+that its forward computed without a graph. Its results then change in ways that autograd does not
+see. So each custom Function's backward is called on a fixed cotangent, in runs of the model on
+slightly moved tensors, and then on a slightly scaled cotangent.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ntkit.arrays import real_entries
+from ntkit.errors import NTKError
+from ntkit.extract.attached.trace import Tracer, refusal
+from ntkit.extract.graph.backward import flat_gradients, random_cotangent
+from ntkit.extract.graph.walk import operands_first
+from ntkit.torch_internals import gradient_hooks, results_of, with_memory
+
+# The relative steps that are tried in turn, and the share of a derivative that may be unexplained.
+_STEPS = {torch.float64: (1e-6, 1e-8, 1e-4), torch.float32: (3e-4, 2e-5, 3e-3)}
+_TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-2}
+_HOOK = "A gradient hook"
+
+_Results = list[tuple[str, Tensor]]  # What a message calls each piece of code, and its flat result.
+
+
+def require_differentiable_code(tracer: Tracer) -> None:
+    """Raise, naming it, if any backward code between the outputs and the parameters fails."""
+    one = tracer.traces[0].run.output.new_ones((), requires_grad=True)
+    if not (results := _results(tracer, one)):
+        return
+    for name, result in results:
+        if result.grad_fn and any(
+            node.name() == "torch::autograd::Error" for node, _ in operands_first(result.grad_fn)
+        ):
+            raise refusal(f"{name} is once_differentiable, and a second derivative is needed.")
+
+    # A value from the user's own graph does not follow when the leaves behind it move.
+    fixed = {leaf for trace in tracer.traces for leaf in trace.borrowed}
+    moves = {
+        source: _direction(source) for source in tracer.sources.values() if source not in fixed
+    }
+    leaves = {leaf: moves[source] for leaf, source in tracer.sources.items() if source in moves}
+    leaves |= {tracer.leaves.of(leaf): move for leaf, move in leaves.items() if leaf in moves}
+
+    def moved(step: float) -> _Results:
+        values = {source: source.detach() + step * move for source, move in moves.items()}
+        given = {id(source): (value, True) for source, value in values.items()}
+        batches = [
+            batch.mapped(lambda t: values[t].requires_grad_() if t in values else t)
+            for batch in tracer.batches
+        ]
+        extractor = tracer.extractor.with_values(given, one.dtype)
+        return _results(Tracer(extractor, batches, tracer.parameters), one.detach())
+
+    _require_slopes(tracer, results, {one: one}, lambda step: _results(tracer, one.detach() + step))
+    if leaves:
+        _require_slopes(tracer, results, leaves, moved)
+
+
+def _direction(source: Tensor) -> Tensor:
+    """Return a move on the scale of each entry, or of the whole tensor for one that is zero."""
+    sizes = source.detach().abs()
+    sizes = sizes + sizes.mean()
+    return sizes.masked_fill(sizes == 0, 1) * random_cotangent(sizes)
+
+
+def _results(tracer: Tracer, scale: Tensor) -> _Results:
+    return tracer.resumed(lambda: list(_each_result(tracer, scale)))
+
+
+def _each_result(tracer: Tracer, scale: Tensor) -> Iterator[tuple[str, Tensor]]:
+    for trace in tracer.traces:
+        for node in trace.affected:
+            if isinstance(node, BackwardCFunction) or "CppNode" in node.name():
+                name = f"The backward of {node.name().removesuffix('Backward')}"
+                yield from ((name, flat) for flat in _backward(node, tracer, scale))
+        reached, output = list(trace.run.graph.reached.values()), trace.run.output
+        if reached and (trace.is_hooked or any(map(gradient_hooks, reached))):
+            cotangent = scale * random_cotangent(output)  # A hook runs only in a whole pass.
+            pulled = torch.autograd.grad(
+                output, reached, cotangent, create_graph=True, allow_unused=True
+            )
+            yield _HOOK, torch.cat(flat_gradients(reached, pulled))
+
+
+def _backward(node: Any, tracer: Tracer, scale: Tensor) -> list[Tensor]:
+    """Call a node's backward, and return its flat results, if it gives any."""
+    shapes = [
+        torch.empty(one.shape, dtype=one.dtype, device=one.device) for one in results_of(node)
+    ]
+    cotangents = [(scale * random_cotangent(like).to(scale)).to(like) for like in shapes]
+    with tracer.leaves:  # It may have saved the user's own tensor, which has not moved.
+        results = (node.apply if isinstance(node, BackwardCFunction) else node)(*cotangents)
+    given = results if isinstance(results, tuple | list) else [results]
+    return [real_entries(with_memory(one)) for one in given if isinstance(one, Tensor)]
+
+
+def _require_slopes(
+    tracer: Tracer, results: _Results, moves: dict[Tensor, Tensor], at: Callable[[float], _Results]
+) -> None:
+    """Raise unless each result changes as autograd says when the leaves move. `at` gives the
+    results after a step along the moves."""
+    dtype, unproven = tracer.traces[0].run.output.dtype, list(range(len(results)))
+    for step in _STEPS[dtype]:
+        try:
+            after, before = at(step), at(-step)
+        except NTKError:  # The step has left the model's domain.
+            continue
+        shapes = [[(name, one.shape) for name, one in own] for own in (before, results, after)]
+        if shapes[0] == shapes[1] == shapes[2]:  # Otherwise a sample has taken another branch.
+            unproven = [
+                i
+                for i in unproven
+                if not _agrees(tracer, before[i][1], results[i][1], after[i][1], moves, step)
+            ]
+        if not unproven:
+            return
+    raise refusal(
+        f"{results[unproven[0]][0]} cannot be differentiated: its result changes in ways that "
+        "autograd does not see. It must use torch operations on the gradient and on saved inputs or "
+        "outputs alone, with no detach(), no NumPy and no value that was computed without a graph."
+    )
+
+
+def _agrees(
+    tracer: Tracer,
+    before: Tensor,
+    now: Tensor,
+    after: Tensor,
+    moves: dict[Tensor, Tensor],
+    step: float,
+) -> bool:
+    change, bend = (after - before).detach(), (after - 2 * now + before).detach()
+    # An entry that has jumped, or that only rounding has moved, bends as much as it changes.
+    smooth = bend.abs() <= change.abs() / 4
+    change, dtype = change.where(smooth, 0), tracer.traces[0].run.output.dtype
+    if 2 * smooth.sum() < len(smooth):
+        return False
+    allowed = _TOLERANCE[dtype] * change.norm()
+    for weights in random_cotangent(now.expand(3, -1)) * smooth:
+        pulled = tracer.resumed(lambda w=weights: tracer.pull([now], [w], list(moves)))  # type: ignore[misc]
+        slope = sum((g * move).sum().real for g, move in zip(pulled, moves.values(), strict=True))
+        if not (2 * step * slope - weights @ change).abs() <= allowed:
+            return False
+    return True
