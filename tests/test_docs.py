@@ -1,3 +1,4 @@
+import inspect
 import os
 import re
 import sys
@@ -73,6 +74,20 @@ def test_links_lead_somewhere(name):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not heading or heading in headings(target), (file, heading)
+
+
+@pytest.mark.parametrize("name", ["api.md", "large.md", "spectra.md"])
+def test_signatures_are_those_of_the_code(name):
+    def plain(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    found = [re.fullmatch(r"(\w+)\(([^()]*)\)\n", block) for block in snippets(name, "text")]
+    assert any(found)
+    for function, arguments in (match.groups() for match in found if match):
+        written = eval(f"lambda {' '.join(arguments.split())}: None", {"torch": torch})
+        assert plain(written) == plain(getattr(ntkit, function)), function
 
 
 def test_readme_lists_every_page_and_api_every_name():

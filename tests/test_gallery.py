@@ -78,9 +78,10 @@ def test_pinn_weights(example):
 
 
 def test_gauss_newton(example):
-    (adam, _), (newton, pixels) = example("gauss_newton")["runs"].values()
+    errors = example("gauss_newton")["errors"]
+    newton, adam = errors["Gauss-Newton"], errors["Adam"]
     assert (np.diff(np.maximum(newton, 1e-14)) <= 0).all()
-    assert newton[-1] < 1e-12 and pixels.max() < 1e-11 and adam[-1] > 1e-4
+    assert newton[2] < 0.1 and newton[-1] < 1e-12 and 1e-5 < adam[-1] < 0.01
 
 
 def test_from_tutorial(example):

@@ -5,44 +5,38 @@ from importlib.resources import files
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from matplotlib.colors import LogNorm
 from PIL import Image
 
 import ntkit
 
-SIDE = 28
+SIDE = 32
 photo = Image.open(files("ntkit") / "io/data/camera.png").resize((SIDE, SIDE))  # Or your own.
-x, y = ntkit.grid(SIDE, SIDE, dtype=torch.float64), torch.tensor(np.array(photo) / 255).flatten()
+x = ntkit.grid(SIDE, SIDE, dtype=torch.float64)
+y = torch.tensor(np.array(photo) / 255).reshape(-1, 1)
+fits = {"Gauss-Newton": [], "Adam": []}  # The network's output after each step.
 
+net = ntkit.MLP([2, 96, 96, 96, 1], activation="sin", dtype=torch.float64)
+optimiser = ntkit.GaussNewton(net.parameters())
+for _ in range(7):
+    optimiser.step([(lambda x, y: net(x) - y, ntkit.Inputs(x, y))])
+    fits["Gauss-Newton"].append(net(x).detach())
 
-def fit(name, steps):
-    net = ntkit.MLP([2, 96, 96, 96, 1], activation="sin", dtype=torch.float64)
+rival = ntkit.MLP([2, 96, 96, 96, 1], activation="sin", dtype=torch.float64)  # The same start.
+adam = torch.optim.Adam(rival.parameters(), 3e-4)
+for _ in range(200):
+    adam.zero_grad()
+    (rival(x) - y).square().sum().backward()
+    adam.step()
+    fits["Adam"].append(rival(x).detach())
 
-    def residual(x, y):
-        return net(x)[:, 0] - y
-
-    newton, adam = ntkit.GaussNewton(net.parameters()), torch.optim.Adam(net.parameters(), 3e-4)
-    errors = []
-    for _ in range(steps):
-        if name == "Gauss-Newton":
-            newton.step([(residual, ntkit.Inputs(x, y))])
-        else:
-            adam.zero_grad()
-            residual(x, y).square().sum().backward()
-            adam.step()
-        left = residual(x, y).detach()
-        errors.append(float(left.norm() / y.norm()))
-    return errors, left.abs().view(SIDE, SIDE).numpy()
-
-
-runs = {"Adam": fit("Adam", 200), "Gauss-Newton": fit("Gauss-Newton", 8)}
-
-figure, (curves, *maps) = plt.subplots(1, 3, figsize=(10, 3.1), layout="constrained")
-for axes, (name, (errors, left)) in zip(maps, runs.items(), strict=True):
-    curves.loglog(range(1, len(errors) + 1), errors, label=name)
-    image = axes.imshow(left + 1e-16, norm=LogNorm(1e-16, 1), cmap="magma", interpolation="nearest")
-    axes.set(title=f"{name}, {len(errors)} steps", xticks=[], yticks=[])
-figure.colorbar(image, label="error of each pixel")
+errors = {name: [float((fit - y).norm() / y.norm()) for fit in own] for name, own in fits.items()}
+layout = {"figsize": (10, 2.8), "layout": "constrained", "width_ratios": (1.5, 1, 1, 1)}
+figure, (curves, *pictures) = plt.subplots(1, 4, **layout)
+for name, own in errors.items():
+    curves.loglog(range(1, len(own) + 1), own, label=name)
 curves.set(title="Relative error", xlabel="step")
-curves.legend()
+curves.legend(loc="lower right")
+for step, (axes, fit) in enumerate(zip(pictures, fits["Gauss-Newton"], strict=False), 1):
+    axes.imshow(fit.view(SIDE, SIDE).numpy(), cmap="gray", vmin=0, vmax=1)
+    axes.set(title=f"Gauss-Newton, step {step}", xticks=[], yticks=[])
 figure.savefig("gauss_newton.png")
