@@ -8,6 +8,7 @@ import torch
 from torch import distributed
 
 import ntkit
+import stacks_on_ranks
 import wild_zoo
 from oracle import assert_close, points
 
@@ -48,6 +49,7 @@ def fails_everywhere(call, message):
         call()
 
 
+stacks_on_ranks.compare_all(RANK, WORLD)
 net, x = ntkit.MLP([3, 24, 24, 2], "sin", s=5.0, dtype=torch.float64), points(90, 3)
 compare(net, x, 31)
 compare(net, x, 90, "trace")  # The second rank has no rows.

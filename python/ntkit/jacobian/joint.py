@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ntkit.full_precision import ordinary_torch
-from ntkit.jacobian.parts import Cost, Part, Projected, summed
+from ntkit.jacobian.parts import Cost, summed
 from ntkit.jacobian.protocol import Held, Jacobian, Parameter, Stacked
 from ntkit.jacobian.soundness import without_repeats
 
@@ -146,15 +146,9 @@ def _weighted(block: Held, weight: float) -> Held:
             made[id(tensor)] = (without_repeats(tensor) * weight).expand_as(tensor)
         return made[id(tensor)]
 
-    def scaled(part: Part) -> Part:
-        part = dataclasses.replace(part, backprops=times(part.backprops))
-        if isinstance(part, Projected):
-            part.outers = tuple(
-                dataclasses.replace(outer, backprops=times(outer.backprops))
-                for outer in part.outers
-            )
-        return part
-
     with ordinary_torch(block.device):
-        parts = {name: tuple(map(scaled, block.parts[name])) for name in block.sizes}
+        parts = {
+            name: tuple(part.with_backprops(times) for part in block.parts[name])
+            for name in block.sizes
+        }
         return Held(block.output * weight, block.parameters, block.coverage, parts)

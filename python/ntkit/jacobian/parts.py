@@ -7,7 +7,7 @@ uses several times has several parts, which add up.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -93,6 +93,14 @@ class Part(ABC):
     def with_own_features(self) -> "Part":
         """Copy the features, which may be activations that the user holds and changes later."""
         return self
+
+    def with_backprops(self, change: Choose) -> "Part":
+        """Apply a linear `change` to the gradients, through the backprops alone."""
+        return replace(self, backprops=change(self.backprops))
+
+    def constants(self) -> list[Tensor]:
+        """Return the tensors that all its samples share."""
+        return []
 
     def settled(self) -> "Part":
         """Return the part in a form that suits any number of samples, and can be stored."""
@@ -423,6 +431,13 @@ class Projected(Part):
 
     def norms(self, norm: Choose) -> Tensor:
         return summed([outer.norms(norm) for outer in self.outers])
+
+    def with_backprops(self, change: Choose) -> "Projected":
+        outers = tuple(replace(outer, backprops=change(outer.backprops)) for outer in self.outers)
+        return replace(self, backprops=change(self.backprops), outers=outers)
+
+    def constants(self) -> list[Tensor]:
+        return [self.directions, self.scales]
 
     def with_own_features(self) -> "Projected":
         outers = tuple(outer.with_own_features() for outer in self.outers)

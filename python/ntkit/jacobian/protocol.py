@@ -103,9 +103,9 @@ class Jacobian(ABC):
         lengths = [span.stop - span.start for span in self.ranges]
         return max(lengths) if len(lengths) > 1 else math.inf
 
-    def columns(self, parameters: Sequence[Parameter] | None = None) -> "Jacobian":
-        """Return a Jacobian with no rows, which has these parameters or else this one's."""
-        own = self.parameters if parameters is None else tuple(parameters)
+    def columns(self, more: Sequence[Parameter] = ()) -> "Jacobian":
+        """Return a Jacobian with no rows, which has this one's parameters and any `more`."""
+        own = (*self.parameters, *more)
         return Stacked(self.output.new_empty(0, self.outputs), own, self.coverage, ())
 
     def section(self, samples: slice) -> "Jacobian":

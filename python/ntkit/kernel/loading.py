@@ -21,7 +21,7 @@ from ntkit.jacobian.protocol import Held, Jacobian, Stacked
 from ntkit.jacobian.soundness import check_block, check_parameters, require
 from ntkit.kernel.archive import TensorReader
 from ntkit.kernel.saving import CONTENTS, FILE_VERSION, LABEL, as_path
-from ntkit.kernel.state import State
+from ntkit.kernel.state import State, unused_in
 from ntkit.memory import ran_out_of_memory, require_memory, working_budget
 
 _WHOLE_SHARE = 0.75  # Of the memory budget, which also has to hold temporaries.
@@ -98,7 +98,9 @@ class _Blocks:
             Stored(None, p["name"], p["layer"], tuple(p["shape"]), p["size"])
             for p in contents["parameters"]
         )
-        check_parameters(self._parameters, self._coverage)
+        unused = unused_in(contents)
+        check_parameters((*self._parameters, *unused), self._coverage)
+        require(self._parameters, "it has no parameter")
         self._sizes = {p.name: p.size for p in self._parameters}
 
     def joined(self, whole: bool) -> Jacobian:

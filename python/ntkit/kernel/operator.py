@@ -45,11 +45,24 @@ if TYPE_CHECKING:
 class Kernel:
     """Holds a model's kernel on x as a square operator, in memory linear in the samples.
 
-    It is a snapshot: later changes to the model or to x do not alter it. The arguments are those
-    of `ntk`, but `outputs` is `matrix` or `trace`. Results are tensors, or arrays if x is one.
+    It is a snapshot: later changes to the model or to x do not alter it. Results are tensors, or
+    NumPy arrays if x holds no tensor. Every solver takes a `Kernel`, and `stack` joins several.
 
-    Under a torch.distributed `group`, every rank holds the same model and makes the same calls. x,
-    vectors and results hold this rank's rows, and `shape` counts all.
+    Args:
+        model: A module, or any function from a batch to a tensor with one row for each sample.
+            Axes after the first are flattened into O outputs. The model is only read.
+        x: N samples, as a tensor or a NumPy array, a dict of them, or `Inputs`.
+        outputs: `matrix` has N·O rows, with each sample's outputs in turn. `trace` has N rows,
+            and sums over the outputs.
+        params: The tensors to differentiate by, or a dict of them by name. By default, every
+            trainable `nn.Parameter` that the output depends on.
+        dtype: The precision of sums and results. By default, the model's.
+        factor_dtype: The precision at which the model is evaluated. By default, `dtype`.
+        backend: `auto`, `cpu` or `cuda` (native), or `torch` (portable tiles on any device).
+        group: A torch.distributed process group, in which every rank holds the same model and
+            makes the same calls. x, vectors and results then hold this rank's rows.
+        independent: False allows samples to interact, as under BatchNorm in training mode. It is
+            then the exact kernel of this one batch.
 
     >>> kernel = Kernel(torch.nn.Linear(1, 2), torch.tensor([[1.0], [2.0]]))
     >>> kernel.shape, float(kernel.trace())
@@ -120,17 +133,36 @@ class Kernel:
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the factors, and any tensors that are returned."""
         return self._gram.device
 
     @property
     def coverage(self) -> dict[str, str]:
         """For each parameter's name: `fused`; `explicit` (its gradients are written out, as they
         have no factored form); `unused` (the output does not depend on it); or `frozen` (it does
-        not require grad, or `params` leaves it out)."""
+        not require grad, or `params` leaves it out).
+
+        >>> Kernel(torch.nn.Linear(1, 1), torch.ones(2, 1)).coverage
+        {'weight': 'fused', 'bias': 'fused'}
+        """
         return dict(self._gram.left.coverage)
 
     def dense(self, out: Array | str | os.PathLike[str] | None = None) -> Any:
-        """Compute every entry, exactly symmetric. `out` is as for `ntk`."""
+        """Compute every entry. The result is exactly symmetric.
+
+        Args:
+            out: A tensor or array of the result's shape and dtype, to write to. For a kernel on a
+                GPU it may be on the host. Or the path of a .npy file, which is written in tiles and
+                resumed if it was cut short.
+
+        Returns:
+            The matrix; `out` if it is an array; or a read-only memory map of the file. Under
+            `group=` it has this rank's rows, and all columns.
+
+        >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+        >>> kernel.dense().tolist()
+        [[2.0, 3.0], [3.0, 5.0]]
+        """
         if isinstance(out, str | os.PathLike):
             self._require_whole("writing a file")
             return write_kernel(checked_path(out), self._gram)
@@ -147,18 +179,38 @@ class Kernel:
         return np.asarray(array, dtype)
 
     def save(self, path: str | os.PathLike[str], *, progress: ProgressOption = None) -> None:
-        """Write the kernel's factors to a file that `ntkit.load` opens.
+        """Write the kernel's factors to a file that `ntkit.load` opens. It holds no model, code or
+        pickle.
 
-        The file holds no model, code or pickle. It gets exactly this name, and an existing file
-        stays until the new one is whole. `progress` is as for `ntk`.
+        Args:
+            path: The file's exact name. An existing file stays until the new one is whole.
+            progress: True or False for a bar, or a function that is told the share done.
+
+        >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     kernel.save(f"{folder}/K.ntk")
+        ...     load(f"{folder}/K.ntk").shape
+        (2, 2)
         """
         save_state(self._state, path, progress)
 
     def cross(self, other: "Kernel") -> Any:
-        """Compute the dense kernel between these rows and `other`'s, in the wider dtype.
+        """Compute the dense kernel between these rows and `other`'s.
 
         Parameters are paired by identity, or by name and shape if a kernel was stored. One that
         only one side uses adds zero, with a warning if the other side may have it too.
+
+        Args:
+            other: A `Kernel` on the same device, with the same `outputs`. Neither has a `group`.
+
+        Returns:
+            (rows, other's rows), in the wider of the two dtypes.
+
+        >>> layer = torch.nn.Linear(1, 1)
+        >>> train = Kernel(layer, torch.tensor([[1.0], [2.0]]))
+        >>> Kernel(layer, torch.tensor([[3.0]])).cross(train).tolist()
+        [[4.0, 7.0]]
         """
         if not isinstance(other, Kernel):
             raise NTKTypeError(
@@ -219,23 +271,59 @@ class Kernel:
         return named_jvp(self._state, tangents)
 
     def diagonal(self) -> Any:
-        """Compute the diagonal, in time linear in the number of samples."""
+        """Compute the diagonal, in time linear in the number of samples.
+
+        Returns:
+            (rows,). Under `group=` these are this rank's.
+
+        >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+        >>> kernel.diagonal().tolist()
+        [2.0, 5.0]
+        """
         return self._give(self._gram.diagonal())
 
     def trace(self) -> Any:
-        """Compute the sum of the diagonal, as a tensor with no axes or a NumPy scalar."""
+        """Compute the sum of the diagonal, over all ranks.
+
+        Returns:
+            A tensor with no axes, or a NumPy scalar.
+
+        >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+        >>> float(kernel.trace())
+        7.0
+        """
         total = self._gram.left.ranks.sum(self._gram.diagonal().sum())
         self._require_no_overflow(total, "trace")
         return self._give(total)[()]
 
     def rows(self, indices: int | slice | Sequence[int] | Array) -> Any:
-        """Compute `dense()[indices]`, at the cost of those rows alone."""
+        """Compute `dense()[indices]`, at the cost of those rows alone. It refuses a `group`.
+
+        Args:
+            indices: A row's number, a slice, an array of numbers, or a mask. Negative numbers count
+                from the end.
+
+        Returns:
+            The rows, along a last axis that follows those of the indices.
+
+        >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+        >>> kernel.rows([-1]).tolist()
+        [[3.0, 5.0]]
+        """
         self._require_whole("rows")
         chosen = _row_numbers(indices, self.shape[0]).to(self.device)
         return self._give(self._gram.rows(chosen.flatten()).view(*chosen.shape, self.shape[0]))
 
     def by_layer(self) -> dict[str, "Kernel"]:
-        """Return each layer's own kernel, in the forward pass's order. They sum to this one."""
+        """Split the kernel into each layer's own. They share its factors, and sum to it.
+
+        Returns:
+            A `Kernel` for each layer's name, in the order of the forward pass.
+
+        >>> net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+        >>> list(Kernel(net, torch.ones(3, 1)).by_layer())
+        ['0', '2']
+        """
         jacobian, layers = self._gram.left, defaultdict(set)
         for theirs in jacobian.ranks.gather([(p.layer, p.name) for p in jacobian.parameters]):
             for layer, name in theirs:
@@ -243,7 +331,15 @@ class Kernel:
         return {layer: self._with(self._state.only(names)) for layer, names in layers.items()}
 
     def to_scipy(self) -> "LinearOperator":
-        """Return the kernel as a `scipy.sparse.linalg.LinearOperator`."""
+        """Wrap the kernel for SciPy's iterative solvers. It refuses a `group`.
+
+        Returns:
+            A `scipy.sparse.linalg.LinearOperator` whose products are those of `@`.
+
+        >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+        >>> kernel.to_scipy().matvec(np.ones(2)).tolist()
+        [5.0, 8.0]
+        """
         from scipy.sparse.linalg import LinearOperator
 
         self._require_whole("to_scipy")
@@ -252,9 +348,18 @@ class Kernel:
         return LinearOperator(self.shape, times, times, times, dtype, times)
 
     def __matmul__(self, v: Array) -> Any:
-        """Compute K v for a vector or a block of columns, with no entry of K formed. It takes
-        4 N P operations a column, for P parameters. The result is of v's kind and
-        the kernel's dtype."""
+        """Compute K v with no entry of K formed, in 4 N P operations a column for P parameters.
+
+        Args:
+            v: (rows,) or (rows, k). Under `group=` these are this rank's rows.
+
+        Returns:
+            An array of v's shape and kind, in the kernel's dtype.
+
+        >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
+        >>> (kernel @ torch.ones(2)).tolist()
+        [5.0, 8.0]
+        """
         ranks, device, rows = self._gram.left.ranks, self.device, self._gram.shape[0]
         with ranks.together():
             given = as_tensor(v, "Kernel", "v").detach()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 from zipfile import ZipFile
 
+import torch
 from torch import Tensor
 
 from ntkit.arrays import dtype_name
@@ -52,12 +53,13 @@ def save_state(state: State, given: object, progress: ProgressOption) -> None:
         for samples in jacobian.ranges:
             if report is not None:
                 report(samples.start / max(jacobian.samples, 1))
-            blocks.append(_write_block(jacobian.block(samples), writer))
+            blocks.append(_write_block(jacobian.block(samples), jacobian.dtype, writer))
         _write_json(archive, CONTENTS, contents | {"blocks": blocks})
 
 
-def _write_block(block: Held, writer: TensorWriter) -> dict[str, Any]:
-    """Write a block's tensors, and return its plain form with a reference in place of each."""
+def _write_block(block: Held, dtype: torch.dtype, writer: TensorWriter) -> dict[str, Any]:
+    """Write a block's tensors, and return its plain form with a reference in place of each.
+    `dtype` is the whole Jacobian's, which a member of a stack may exceed."""
     found: dict[int, tuple[int, Tensor]] = {}
 
     def refer(value: Any) -> Any:
@@ -68,7 +70,7 @@ def _write_block(block: Held, writer: TensorWriter) -> dict[str, Any]:
         return list(map(refer, value)) if isinstance(value, list) else value
 
     # The output is written out in full, so that the file's size bounds the number of its rows.
-    described = refer(plain_block(block) | {"output": block.output.contiguous()})
+    described = refer(plain_block(block) | {"output": block.output.to(dtype).contiguous()})
     tensors = [found.pop(key)[1] for key in list(found)]  # `refer` is a cycle, and would keep them.
     return described | {"tensors": writer.write(tensors)}
 

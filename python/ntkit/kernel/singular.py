@@ -121,12 +121,14 @@ def _point(gram: Gram, recipes: Recipes, sample: int) -> tuple[list[float], int 
 def _equal_in_stack(
     gram: Gram, recipes: Recipes, i: int, j: int, finest: Callable[[], Jacobian]
 ) -> bool:
-    """Return whether two samples are one point with one gradient, in one member or in two."""
+    """Return whether two samples are one point, in one member or in two, and their gradients
+    are the same but for a sign."""
     one, other = _point(gram, recipes, i), _point(gram, recipes, j)
     if one is None or other is None or one[0] != other[0]:
         return False
     in_one_chain = one[1] is not None and one[1] == other[1]
-    return in_one_chain or all(gram.left.ranks.gather(_alike(finest(), i, j)))
+    alike = (all(gram.left.ranks.gather(_alike(finest(), i, j, sign))) for sign in (1, -1))
+    return in_one_chain or any(alike)
 
 
 def _equal_rows(
@@ -207,12 +209,12 @@ def _sign_between(jacobian: Jacobian, i: int, j: int) -> int:
     return max(set.intersection(*jacobian.ranks.gather(signs)), default=0)
 
 
-def _alike(jacobian: Jacobian, i: int, j: int) -> bool:
+def _alike(jacobian: Jacobian, i: int, j: int, sign: int = 1) -> bool:
     """Return whether two samples' gradients differ only by rounding. Each parameter is judged on
     its own scale, so that a small one is not lost beside a large one."""
     share = _UNITS_APART[jacobian.dtype] * torch.finfo(jacobian.dtype).eps
     return all(
-        ((one - other).abs() <= share * one.abs().amax(1, keepdim=True)).all()
+        ((one - sign * other).abs() <= share * one.abs().amax(1, keepdim=True)).all()
         and torch.equal(one == 0, other == 0)
         for one, other in _rows(jacobian, i, j)
         if one.numel()

@@ -9,9 +9,8 @@ import torch
 from ntkit.arrays import Array, as_tensor, dtype_name, nonfinite_rows
 from ntkit.errors import NTKTypeError, NTKValueError, plural, warn
 from ntkit.jacobian.joint import Joint, Member
-from ntkit.jacobian.matching import pairs_of
 from ntkit.jacobian.protocol import Jacobian, Parameter
-from ntkit.jacobian.sharded import Sharded, local_of
+from ntkit.jacobian.sharded import Sharded
 from ntkit.jacobian.union import Union, union_of
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.operator import Kernel, kernel_of, state_of
@@ -51,7 +50,7 @@ def stack(kernels: Iterable[Kernel], weights: Sequence[float] | Array | None = N
         # A kernel with no rows has no say in the number of outputs, and uses no parameter.
         kept = [i for i, state in enumerate(states) if state.gram.shape[1]] or [0]
         reduction = _reduction({i: states[i].gram for i in kept})
-        union = union_of([_described(state) for state in states])
+        union = union_of([state.columns() for state in states])
         members, recipes = [], []
         for i in kept:
             for leaf, weight, names in states[i].leaves():
@@ -157,14 +156,6 @@ def _reduction(grams: Mapping[int, Gram]) -> str:
     return "matrix"
 
 
-def _described(state: State) -> Jacobian:
-    """Return the parameters to pair. Those that this rank's rows miss may be used on another."""
-    jacobian = local_of(state.gram.left)
-    if state.gram.left.ranks.size == 1:
-        return jacobian
-    return jacobian.columns((*jacobian.parameters, *state.unused))
-
-
 def _account(
     states: Sequence[State], union: Union, used: set[str]
 ) -> tuple[tuple[Parameter, ...], dict[str, str]]:
@@ -173,8 +164,8 @@ def _account(
     coverage = {p.name: "fused" if p.name in used else "unused" for p in union.parameters}
     for state, names in zip(states, union.names, strict=True):
         jacobian = state.gram.left
-        known = jacobian.columns((*union.parameters, *unused))
-        found = {own.name for own, _ in pairs_of(jacobian.columns(state.unused), known)}
+        known = {id(p.tensor) for p in (*union.parameters, *unused) if p.tensor is not None}
+        found = {p.name for p in state.unused if id(p.tensor) in known}
         unused += (p for p in state.unused if p.name not in found and p.name not in coverage)
         keeps_names = all(own == name for own, name in names.items())
         for own, way in jacobian.coverage.items():

@@ -46,6 +46,14 @@ def _pickler_takes_code() -> bool:
     return any({"cloudpickle", "dill"} & set(name.split(".")) for name in modules)
 
 
+def unused_in(settings: Mapping[str, Any]) -> tuple[Parameter, ...]:
+    """Return a stored kernel's unused parameters. Earlier releases did not store their shapes."""
+    return tuple(
+        Stored(None, p["name"], p["name"], tuple(p["shape"]), p["size"])
+        for p in settings.get("unused", ())
+    )
+
+
 class State(NamedTuple):
     """This is all that a `Kernel` holds."""
 
@@ -66,7 +74,14 @@ class State(NamedTuple):
 
     def only(self, names: Collection[str]) -> "State":
         """Return the kernel of some of the parameters."""
-        return self._replace(gram=self.gram.between(self.gram.left.only(names)), unused=())
+        unused = tuple(parameter for parameter in self.unused if parameter.name in names)
+        return self._replace(gram=self.gram.between(self.gram.left.only(names)), unused=unused)
+
+    def columns(self) -> Jacobian:
+        """Return the parameters that pair with another kernel's, as a Jacobian with no rows. Those
+        that this rank's rows miss may be used on another."""
+        jacobian = self.gram.left
+        return jacobian.columns(self.unused if jacobian.ranks.size > 1 else ())
 
     def leaves(self) -> list[tuple["State", float, Mapping[str, str]]]:
         """List this rank's rows as kernels that are no stacks, each with its weight and with this
@@ -109,11 +124,7 @@ class State(NamedTuple):
             recipes = recipes or Recipes((None,) * len(jacobian.members))
         backend = choose_backend(settings["backend"], jacobian.device)
         gram = Gram(jacobian, jacobian, settings["outputs"], settings["dtype"], backend)
-        unused = tuple(
-            Stored(None, p["name"], p["name"], tuple(p["shape"]), p["size"])
-            for p in settings.get("unused", ())
-        )
-        return State(gram, recipes, settings["gives_tensors"], unused)
+        return State(gram, recipes, settings["gives_tensors"], unused_in(settings))
 
     @staticmethod
     def _stack(

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator
-from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from ntkit.arrays import equal_pairs
 from ntkit.jacobian.protocol import Held, Jacobian, Stacked
 from ntkit.jacobian.sharded import Sharded
 from ntkit.kernel.gram import Gram
@@ -67,11 +67,24 @@ def normal_product(gram: Gram, tangents: Tensor) -> Tensor:
 def _joined(taken: Stacked) -> Jacobian:
     """Join neighbouring blocks that have one form. A few samples from each of many chunks would
     make tiles too small to be quick."""
-    blocks = []
-    for _, group in groupby(taken.held, _form):
-        first, *rest = group
-        blocks.append(_concatenated(first, rest) if rest else first)
+    groups: list[list[Held]] = []
+    before = None
+    for block in taken.held:
+        if (form := _form(block)) != before or not _same_constants(groups[-1][0], block):
+            groups.append([])
+        groups[-1].append(block)
+        before = form
+    blocks = [_concatenated(first, rest) if rest else first for first, *rest in groups]
     return Stacked.of(blocks, like=taken)
+
+
+def _same_constants(*blocks: Held) -> bool:
+    """The members of a stack may have been made at different values of the parameters."""
+    ours, theirs = (
+        [own for name in block.sizes for part in block.parts[name] for own in part.constants()]
+        for block in blocks
+    )
+    return all(equal_pairs([(a, b) for a, b in zip(ours, theirs, strict=True) if a is not b]))
 
 
 def _concatenated(first: Held, rest: list[Held]) -> Held:

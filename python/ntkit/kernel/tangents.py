@@ -15,6 +15,7 @@ from ntkit.jacobian.pairing import partners_of
 from ntkit.jacobian.protocol import Jacobian
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.state import State
+from ntkit.memory import require_memory
 
 _SHOWN = 4  # Names in a message.
 
@@ -57,11 +58,14 @@ def named_vjp(state: State, v: object) -> dict[str, Any]:
         raise NTKValueError(f"Kernel.vjp: the product overflows {dtype_name(gram.dtype)}.")
     result = {}
     for name, layout in _layouts(state).items():
-        flat = pulled[name] if name in pulled else columns.new_zeros(count, layout.size)
+        if (flat := pulled.pop(name, None)) is None:
+            size, what = count * layout.size * gram.dtype.itemsize, f"Kernel.vjp: '{name}'"
+            require_memory(size, gram.device, what, "Leave it out with params=.")
+            flat = columns.new_zeros(count, layout.size)
         flat = torch.complex(flat[:, ::2], flat[:, 1::2]) if layout.is_complex else flat
         shape = layout.shape if count == 1 else (count, *layout.shape)
         result[name] = like(flat.contiguous().view(shape), v)
-    origin = _Origin(gram.left.columns(), {id(array): name for name, array in result.items()})
+    origin = _Origin(state.columns(), {id(array): name for name, array in result.items()})
     for array in result.values():
         _ORIGINS[id(array)] = origin
         weakref.finalize(array, _ORIGINS.pop, id(array))
@@ -82,9 +86,9 @@ def named_jvp(state: State, tangents: object) -> Any:
         for name, key in _keys(tangents, gram.left, layouts).items():
             flat[name], batches[key] = _flattened(tangents[key], key, layouts[name], gram)
         first, batch = next(iter(batches.items()), ("", ()))
-        for key in (key for key, own in batches.items() if own != batch):
+        if odd := [key for key, own in batches.items() if own != batch]:
             raise NTKValueError(
-                f"Kernel.jvp: tangents[{first!r}] and tangents[{key!r}] differ in their first "
+                f"Kernel.jvp: tangents[{first!r}] and tangents[{odd[0]!r}] differ in their first "
                 "axis. Either all have the parameters' shapes, or all hold k vectors."
             )
     ranks.require_same(batch, "Kernel.jvp: every rank needs the same number of tangents.")
