@@ -234,6 +234,27 @@ def test_copies_of_a_model_are_kept_apart_with_a_warning(tmp_path):
             ntkit.stack(order)
 
 
+def test_kernels_that_were_pickled_together_keep_two_networks_apart():
+    net, x = ntkit.MLP([2, 4, 1], dtype=torch.float64), points(3, 2)
+    twin = copy.deepcopy(net)
+    functions = [net, twin, lambda x: net(x) * twin(2 * x)]
+    rows = joint_jacobian(functions, [x] * 3, [*net.parameters(), *twin.parameters()], [1] * 3)
+    kernels = pickle.loads(pickle.dumps([ntkit.Kernel(own, x) for own in functions]))
+    check(kernel := ntkit.stack(kernels), rows @ rows.T)
+    assert_close(kernel.cross(kernels[1]), rows @ rows[3:6].T)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_under_the_callers_modes(mode):
+    problem, expected = problem_with_kernel()
+    kernels = problem.kernels()
+    with mode():
+        check(kernel := ntkit.stack(kernels, WEIGHTS), expected)
+        least = ntkit.min_eigenvalue(kernel)
+    check(kernel, expected)
+    assert least == ntkit.min_eigenvalue(kernel)
+
+
 def test_disjoint_and_nameless_parameters():
     a, b, c = (nn.Parameter(points(2, seed=i)) for i in range(3))
     functions = [lambda x: (x @ a).sin(), lambda x: (x @ b).sin() * (x @ c), lambda x: x @ c]

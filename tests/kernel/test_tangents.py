@@ -109,6 +109,15 @@ def test_one_kernel_after_another_is_their_cross_whatever_their_names():
     assert_close(sum(own.jvp(pulled) for own in train.by_layer().values()), right @ right.T @ v)
 
 
+def test_kernels_that_share_no_parameter():
+    net, x, v = ntkit.MLP([2, 3, 1], dtype=torch.float64), points(4, 2), points(4, 2, seed=1)
+    first, last = (ntkit.Kernel(net, x, params=layer.parameters()) for layer in net.layers)
+    with pytest.warns(UserWarning, match="share no parameter"):
+        assert torch.equal(first.jvp(last.vjp(v)), torch.zeros_like(v))
+    kernel, twin = ntkit.Kernel(net, x), ntkit.Kernel(copy.deepcopy(net), x)
+    assert_close(twin.jvp(kernel.vjp(v)), oracle.kernel(net, x) @ v)
+
+
 def test_frozen_and_unused_parameters():
     net, x = zoo.OTHERS["nerf"](), points(3, 3)
     net.first.requires_grad_(False)

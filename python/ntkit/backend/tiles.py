@@ -49,4 +49,7 @@ def mirroring(tiles: Sequence[Tile], out: Tensor) -> Iterator[tuple[Tile, Tensor
         block, *mirror = tile.places(out)
         yield tile, block
         for place in mirror:
-            place.copy_(mirror_image(block))
+            # A CPU transposes a few rows at a time several times faster, as they stay in cache.
+            step = max(32 // block.shape[1] if out.is_cpu else len(block), 1)
+            for band, own in zip(place.split(step, 2), block.split(step), strict=True):
+                band.copy_(mirror_image(own))

@@ -1,6 +1,6 @@
 """Finds the parameters that several Jacobians have between them, and gives each one name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, count
 from typing import NamedTuple
 
@@ -28,10 +28,7 @@ def union_of(jacobians: Sequence[Jacobian]) -> Union:
     The names are those of the Jacobian that knows the most, since a function of several modules
     tells apart what each of them alone calls `0.weight`.
     """
-    partners = {
-        (i, j): partners_of(one, other)
-        for (i, one), (j, other) in combinations(enumerate(jacobians), 2)
-    }
+    partners = _partners(jacobians)
     columns = _columns(jacobians, partners)
     order = sorted(range(len(jacobians)), key=lambda i: -len(jacobians[i].coverage))
     labels = _labels(columns, order)
@@ -48,6 +45,29 @@ def union_of(jacobians: Sequence[Jacobian]) -> Union:
         else:
             parameters.append(Stored(None, name, layer, *source[3:]))
     return Union(tuple(parameters), names, next(_doubts(jacobians, partners), None))
+
+
+def _partners(jacobians: Sequence[Jacobian]) -> Partners:
+    """Kernels that were pickled together may share no tensor, but each share some with a third.
+    Their parameters are then known to differ, whatever their names."""
+    pairs = list(combinations(range(len(jacobians)), 2))
+    linked = {(i, j) for i, j in pairs if shares_tensors(jacobians[i], jacobians[j])}
+    groups = _groups(len(jacobians), linked)
+    return {
+        (i, j): partners_of(jacobians[i], jacobians[j])
+        if (i, j) in linked or groups[i] != groups[j]
+        else {}
+        for i, j in pairs
+    }
+
+
+def _groups(size: int, links: Iterable[tuple[int, int]]) -> list[int]:
+    """Give one number to all that are linked, directly or through others."""
+    groups = list(range(size))
+    for i, j in links:
+        if groups[i] != groups[j]:
+            groups = [groups[i] if group == groups[j] else group for group in groups]
+    return groups
 
 
 def _columns(jacobians: Sequence[Jacobian], partners: Partners) -> list[Uses]:
@@ -109,9 +129,7 @@ def _keeps_identity(
 def _doubts(jacobians: Sequence[Jacobian], partners: Partners) -> Iterator[str]:
     """Two Jacobians may share nothing if a third links them, or if their names show that they are
     of different parameters."""
-    groups = list(range(len(jacobians)))
-    for i, j in (pair for pair, shared in partners.items() if shared):
-        groups = [groups[i] if group == groups[j] else group for group in groups]
+    groups = _groups(len(jacobians), (pair for pair, shared in partners.items() if shared))
     for (i, j), shared in partners.items():
         one, other = jacobians[i], jacobians[j]
         if not shared:

@@ -34,7 +34,7 @@ def frobenius_distance(one: Jacobian, other: Jacobian, backend: Backend, doubt: 
                 if (square := _exact_square(ours, theirs, name)) is None:
                     rest.append(name)
                 else:
-                    total += square
+                    total = total + square  # It may have been made in inference mode.
         ours, theirs = ours.only(rest), theirs.only(rest)
         signs = random_signs((ours.output.numel(), _PROBES), generator, one.device).double()
         # A probe's two gradients and their difference are each as long as the parameters.
@@ -42,7 +42,7 @@ def frobenius_distance(one: Jacobian, other: Jacobian, backend: Backend, doubt: 
         for probes in signs.split(1 if tight else _PROBES, 1):
             second = theirs.vjp(probes, backend)
             for name, own in ours.vjp(probes, backend).items():
-                total += (own - second.pop(name, 0)).square_().sum() * (doubt**2 / _PROBES)
+                total = total + (own - second.pop(name, 0)).square_().sum() * (doubt**2 / _PROBES)
         del ours, theirs
     return math.sqrt(total)
 

@@ -56,7 +56,7 @@ def stack(kernels: Iterable[Kernel], weights: Sequence[float] | Array | None = N
             for leaf, weight, names in states[i].leaves():
                 joint_names = {own: union.names[i][name] for own, name in names.items()}
                 members.append(Member.of(leaf.gram.left, weight * factors[i], joint_names))
-                recipes.append(leaf.recipe)
+                recipes.append(leaf.own_recipe)
         used = {name for member in members for name in member.names.values()}
         parameters = [parameter for parameter in union.parameters if parameter.name in used]
         unused, coverage = _account(states, union, used)
@@ -102,7 +102,7 @@ def _checked_weights(weights: object, count: int) -> list[float]:
     if weights is None:
         return [1.0] * count
     if isinstance(weights, Mapping | set | str) or not (
-        isinstance(weights, Iterable) and getattr(weights, "ndim", 1)
+        isinstance(weights, Iterable) and getattr(weights, "ndim", None) != 0
     ):
         raise NTKTypeError(
             f"stack: weights must be a list with one number for each kernel, not {weights!r}."

@@ -33,7 +33,8 @@ class _Origin(NamedTuple):
     """Says which vjp made an array."""
 
     columns: Jacobian  # It has the kernel's parameters, and no rows.
-    names: dict[int, str]  # Of all the arrays that the vjp returned, by their id.
+    ids: dict[str, int]  # Of all the arrays that the vjp returned.
+    batch: tuple[int, ...]  # The axes that they have before the parameters' own.
 
 
 # Two kernels may have different parameters, or call one by different names, and names alone cannot
@@ -56,16 +57,15 @@ def named_vjp(state: State, v: object) -> dict[str, Any]:
     pulled = gram.left.vjp(columns, gram.backend) if count else {}
     if nonfinite_rows(torch.stack([columns.new_zeros(()), *map(_largest, pulled.values())])):
         raise NTKValueError(f"Kernel.vjp: the product overflows {dtype_name(gram.dtype)}.")
-    result = {}
+    result, batch = {}, () if count == 1 else (count,)
     for name, layout in _layouts(state).items():
         if (flat := pulled.pop(name, None)) is None:
             size, what = count * layout.size * gram.dtype.itemsize, f"Kernel.vjp: '{name}'"
             require_memory(size, gram.device, what, "Leave it out with params=.")
             flat = columns.new_zeros(count, layout.size)
         flat = torch.complex(flat[:, ::2], flat[:, 1::2]) if layout.is_complex else flat
-        shape = layout.shape if count == 1 else (count, *layout.shape)
-        result[name] = like(flat.contiguous().view(shape), v)
-    origin = _Origin(state.columns(), {id(array): name for name, array in result.items()})
+        result[name] = like(flat.contiguous().view((*batch, *layout.shape)), v)
+    origin = _Origin(state.columns(), {name: id(array) for name, array in result.items()}, batch)
     for array in result.values():
         _ORIGINS[id(array)] = origin
         weakref.finalize(array, _ORIGINS.pop, id(array))
@@ -83,9 +83,10 @@ def named_jvp(state: State, tangents: object) -> Any:
                 f"returns, not {type(tangents).__name__}."
             )
         flat, batches = {}, {}
-        for name, key in _keys(tangents, gram.left, layouts).items():
+        for name, key in _keys(tangents, state, layouts).items():
             flat[name], batches[key] = _flattened(tangents[key], key, layouts[name], gram)
-        first, batch = next(iter(batches.items()), ("", ()))
+        origin = _origin_of(tangents)
+        first, batch = next(iter(batches.items()), ("", origin.batch if origin else ()))
         if odd := [key for key, own in batches.items() if own != batch]:
             raise NTKValueError(
                 f"Kernel.jvp: tangents[{first!r}] and tangents[{odd[0]!r}] differ in their first "
@@ -143,15 +144,27 @@ def _largest(tensor: Tensor) -> Tensor:
     return tensor.abs().max() if tensor.numel() else tensor.sum()
 
 
+def _origin_of(tangents: Mapping[Any, Any]) -> _Origin | None:
+    """Return the vjp that returned just these arrays under these names, if there is one."""
+    origin = _ORIGINS.get(id(next(iter(tangents.values()), None)))
+    if origin is None or origin.ids != {key: id(array) for key, array in tangents.items()}:
+        return None
+    return origin if all(_ORIGINS.get(own) is origin for own in origin.ids.values()) else None
+
+
 def _keys(
-    tangents: Mapping[Any, Any], jacobian: Jacobian, layouts: Mapping[str, _Layout]
+    tangents: Mapping[Any, Any], state: State, layouts: Mapping[str, _Layout]
 ) -> dict[str, Any]:
-    """Return the key in `tangents` for each of the Jacobian's parameters that moves."""
-    origins = [_ORIGINS.get(id(array)) for array in tangents.values()]
-    origin = origins[0] if origins and all(own is origins[0] for own in origins) else None
-    is_whole = origin and origin.names == {id(array): key for key, array in tangents.items()}
-    if origin and is_whole and (partners := _partners(jacobian, origin.columns)):
-        return partners
+    """Return the key in `tangents` for each of the kernel's parameters that moves."""
+    jacobian = state.gram.left
+    if (origin := _origin_of(tangents)) is not None:
+        ours, theirs = state.columns(), origin.columns
+        partners = partners_of(ours, theirs)
+        # A copy of the model shares no parameter, and takes the tangents by their names.
+        if partners or not jacobian.sizes.keys() <= tangents.keys():
+            if doubt := doubt_about(ours, theirs, partners):
+                warn(f"Kernel.jvp: {doubt}")
+            return partners
     if unknown := [key for key in tangents if key not in jacobian.coverage and key not in layouts]:
         raise NTKValueError(
             f"Kernel.jvp: the kernel has no parameter called {_listed(unknown)}. Its names are "
@@ -163,14 +176,6 @@ def _keys(
             "not move."
         )
     return {name: name for name in layouts if name in tangents}
-
-
-def _partners(ours: Jacobian, theirs: Jacobian) -> dict[str, str]:
-    """Pair with the kernel whose vjp made the tangents, as `Kernel.cross` does."""
-    partners = partners_of(ours, theirs)
-    if partners and (doubt := doubt_about(ours, theirs, partners)):
-        warn(f"Kernel.jvp: {doubt}")
-    return partners
 
 
 def _listed(names: Iterable[object]) -> str:
