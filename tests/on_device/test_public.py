@@ -64,6 +64,24 @@ def _top(s):
     return *pairs, s.within(7e5, lambda: ntkit.top_eigenpairs(s.large, 2).values)
 
 
+def _gauss_newton(s):
+    """With K, with JᵀJ, with neither, and in float32."""
+    results, many = [], points(150, 2).to(s.device)
+    for widths, x, budget, dtype in (
+        ([12], s.x, 1e9, torch.float64),
+        ([3], many, 1e9, torch.float64),
+        ([40], many, 2e5, torch.float64),
+        ([3], s.x, 1e9, torch.float32),
+    ):
+        net = ntkit.MLP([2, *widths, 2], "sin", s=3.0, dtype=dtype).to(s.device)
+        optimiser = ntkit.GaussNewton(net.parameters(), damping=0.1)
+        fit = (lambda x, y, net=net: net(x) - y), ntkit.Inputs(x, x.cos())
+        blocks = [fit, (lambda x, net=net: net(x)[:, 0], s.other)]
+        with ntkit.memory_budget(budget):
+            results += [optimiser.step(blocks, [1, 0.5]) for _ in range(2)]
+    return results
+
+
 def _spectrum(s):
     """Each route, with all that a `Spectrum` has."""
     narrow = ntkit.MLP([2, 4, 1], "sin", s=8.0, dtype=torch.float64).to(s.device)
@@ -203,6 +221,7 @@ CASES = {
         ntkit.predict(s.net, s.x, s.y, s.other),
         ntkit.predict(s.net, s.x, s.y.cpu().numpy(), s.other, steps=[1, 9], learning_rate=0.01),
     ],
+    ntkit.GaussNewton: _gauss_newton,
     ntkit.Kernel: lambda s: copy.deepcopy(s.kernel).dense(),
     ntkit.Kernel.dense: lambda s: [
         s.kernel.dense(),

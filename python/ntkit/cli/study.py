@@ -37,6 +37,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "train": ("check the recommendation by training every s in full", {"nargs": 0}),
     "steps": ("of training", {"type": int}),
     "learning-rate": ("of training", {"type": positive_real}),
+    "newton-steps": ("the most of Gauss-Newton, which trains beside Adam", {"type": int}),
     "checkpoints": ("how many steps to measure at", {"type": positive}),
     "parts": (
         "8N and 15N are Figures 1 and 2, lipschitz is 3 and 4, relu is Nguyen et al.'s figure, and "
@@ -94,6 +95,7 @@ STUDIES = {
             **_NETWORK,
             "steps": "1000",
             "learning-rate": "0.003",
+            "newton-steps": "30",
             **_SEEDS,
         },
     ),

@@ -86,10 +86,11 @@ def _memorization(summary: dict[str, Any]) -> Lines:
     yield (
         f"largest N fitted to 1%, with {summary['parameters']:,} parameters",
         "constructed",
-        "trained",
+        "Adam",
+        "Gauss-Newton",
     )
     for name, reach in summary["memorised"].items():
-        yield name, _number(reach["constructed"]), _number(reach["trained"])
+        yield name, *(_number(reach[way]) for way in ("constructed", "trained", "newton"))
 
 
 def _by_activation(results: dict[str, dict[str, float]], corner: str) -> Lines:

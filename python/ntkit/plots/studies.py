@@ -120,8 +120,12 @@ def memorization(study: Study, caption: str | None) -> Figure:
     for _, label, own, rows in _families(study):
         curve(bottom, rows, "n", "lambda_min", color=own, label=label)
         curve(fitted, rows, "n", "residual", color=own, label=f"{label}: constructed")
-        style: dict[str, Any] = {"linestyle": "--", "marker": "s", "label": f"{label}: trained"}
-        curve(fitted, rows, "n", "trained_residual", band=False, color=own, **style)
+        for column, way, dashes, marker in (
+            ("trained_residual", "Adam", "--", "s"),
+            ("newton_residual", "Gauss-Newton", ":", "^"),
+        ):
+            style: dict[str, Any] = {"linestyle": dashes, "marker": marker, "color": own}
+            curve(fitted, rows, "n", column, band=False, label=f"{label}: {way}", **style)
         by_epsilon = [
             {"epsilon": epsilon, "residual": row[residual_column(epsilon)]}
             for row in grouped(rows, "n")[n]

@@ -1,6 +1,7 @@
 """Fits random labels, as N passes the width and then the number of parameters."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from ntkit.arrays import Array, real_size
+from ntkit.arrays import Array, Inputs, real_size
 from ntkit.errors import require_count, require_number
 from ntkit.kernel.operator import Kernel
-from ntkit.networks.factories import Factory
+from ntkit.networks.factories import Factory, copy_of
 from ntkit.progress import ProgressOption
 from ntkit.solvers.eigh import require_solver_memory
 from ntkit.solvers.smallest import min_eigenvalue
@@ -34,10 +35,13 @@ from ntkit.studies.runs import (
     smallest_columns,
     sweep,
 )
+from ntkit.training.gauss_newton import GaussNewton
 
 EPSILONS = tuple(10.0**-k for k in range(15))
 MEMORISED = 1e-2  # A relative residual, so a relative loss of its square.
 _MOST_BY_DEFAULT = 2048
+_WAYS = {"constructed": "residual", "trained": "trained_residual", "newton": "newton_residual"}
+_FITTED = 1e-10  # Gauss-Newton stops at this relative residual.
 
 
 def residual_column(epsilon: float) -> str:
@@ -57,6 +61,7 @@ def memorization(
     model: Factory | None = None,
     steps: int = 1000,
     learning_rate: float = 3e-3,
+    newton_steps: int = 30,
     seeds: int = 3,
     seed: int = 0,
     device: Device = None,
@@ -65,13 +70,16 @@ def memorization(
 ) -> Study:
     """Measure how many standard normal labels a network can fit, by training and by construction.
 
-    Each run has λ_min, the loss that Adam reaches, and for each ε the residual of a constructed
-    network of twice the width. That network computes (f(θ + εδ) − f(θ)) / ε, where J δ = y.
+    Each run has λ_min, the losses that Adam and `GaussNewton` reach from the same start, and for
+    each ε the residual of a constructed network of twice the width. That network computes
+    (f(θ + εδ) − f(θ)) / ε, where J δ = y.
 
     Args:
         data: As for `scaling`. `input_dim` is by default 8.
         samples: By default from half the width to twice the number of parameters, or to 2048.
         widths: Of the hidden layers.
+        steps: Of Adam, whose rate starts at `learning_rate`.
+        newton_steps: The most of `GaussNewton`, which stops once the labels are fitted.
 
     Returns:
         A run for each activation, N and seed. `fit` holds the double-width module, for the first
@@ -81,6 +89,7 @@ def memorization(
     families = Families.of("memorization", activations, s, init, bias, model)
     hidden, each = counts("memorization", "widths", widths), seed_list("memorization", seeds, seed)
     require_count("memorization", "steps", steps, least=0)
+    require_count("memorization", "newton_steps", newton_steps, least=0)
     require_number("memorization", "learning_rate", learning_rate)
     where = chosen_device("memorization", device)
 
@@ -91,9 +100,13 @@ def memorization(
         return Case(network, x, torch.from_numpy(labels).to(where))
 
     def measure(run: Case, seed: int, n: int, activation: str) -> list[Row]:
-        return [
-            {"activation": activation, "n": n, "seed": seed, **_measure(run, steps, learning_rate)}
-        ]
+        newton = _by_gauss_newton(run, newton_steps)  # First, since Adam changes the network.
+        place = {"activation": activation, "n": n, "seed": seed}
+        return [place | _measure(run, steps, learning_rate) | newton]
+
+    def complete(run: Case, rows: list[Row], **_: object) -> list[Row]:
+        is_current = rows[0].get("newton_steps") == newton_steps
+        return rows if is_current else [rows[0] | _by_gauss_newton(run, newton_steps)]
 
     with torch.inference_mode(False), torch.enable_grad():
         example, _, labels = prepare(each[0], 1, families.names[0])
@@ -104,7 +117,8 @@ def memorization(
         samples = population.usable(_around(width, capacity))
     sizes = population.sizes("memorization", axis("memorization", "samples", samples, whole=True))
     axes: dict[str, Any] = {"seed": each, "n": sizes, "activation": families.names}
-    runs = sweep("memorization", axes, prepare, measure, (steps, learning_rate), cache, progress)
+    method = steps, learning_rate
+    runs = sweep("memorization", axes, prepare, measure, method, cache, progress, complete)
 
     own = [r for r in runs if (r["activation"], r["seed"]) == (families.names[0], each[0])]
     best = max(own, key=lambda row: (row["residual"] <= MEMORISED, row["n"]))
@@ -124,6 +138,7 @@ def memorization(
         **families.settings(widths=hidden),
         "steps": steps,
         "learning_rate": learning_rate,
+        "newton_steps": newton_steps,
         "seeds": each,
         "device": str(where),
     }
@@ -169,6 +184,26 @@ def _measure(run: Case, steps: int, rate: float) -> Row:
     return row | {residual_column(epsilon): value for epsilon, value in residuals.items()}
 
 
+def _by_gauss_newton(run: Case, most: int) -> Row:
+    """Train a copy of the network, until it fits or no step helps."""
+    network, x, y = copy_of(run.network), run.x, run.y
+    assert y is not None
+    blocks = [(lambda x, y: network(x).reshape(y.shape) - y, Inputs(x, y.reshape(len(x), -1)))]
+    optimiser, power = GaussNewton(trainable(network)), float(y.square().mean())
+    taken, before, loss = 0, math.inf, loss_of(network, x, y)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "GaussNewton: no step lowers")  # As at a ReLU's kink.
+        while taken < most and _FITTED**2 * power < loss < before:
+            optimiser.step(blocks, progress=False)
+            taken, before, loss = taken + 1, loss, loss_of(network, x, y)
+    return {
+        "newton_steps": int(most),
+        "newton_steps_taken": taken,
+        "newton_loss": loss,
+        "newton_residual": math.sqrt(loss / power),
+    }
+
+
 def _fit(run: Case, epsilon: float) -> Fit:
     network, x, y = run
     assert y is not None
@@ -187,5 +222,5 @@ def _reach(rows: list[Row]) -> dict[str, int | None]:
             ),
             default=None,
         )
-        for way, column in (("constructed", "residual"), ("trained", "trained_residual"))
+        for way, column in _WAYS.items()
     }

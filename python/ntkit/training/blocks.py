@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ntkit.arrays import Array, Input, as_tensor, working_dtype
-from ntkit.errors import NTKError, NTKMemoryError, NTKTypeError, NTKValueError, plural, warn
+from ntkit.errors import NTKError, NTKTypeError, NTKValueError, plural, warn
 from ntkit.extract.batch import Batch
+from ntkit.extract.extractor import Extractor
 from ntkit.extract.graph.walk import depends_on
 from ntkit.full_precision import plain_operations
 from ntkit.kernel.operator import Kernel, state_of
@@ -84,27 +85,24 @@ class Linearisation:
     kernel: Kernel | None  # None if the residuals depend on none of the parameters.
     call: "_Call"
     chunks: list[Batch]  # Of x: several if the whole would exceed the memory budget.
-    buffers: list[Tensor]  # The model's, which an evaluation may write to.
+    buffers: list[tuple[str, Tensor]]  # The model's, which an evaluation may write to.
 
     @staticmethod
     def of(block: Block, params: Mapping[str, Tensor], independent: bool) -> "Linearisation":
         dtype, ids = working_dtype(params.values()), set(map(id, params.values()))
         call = _Call(block.function, wide=dtype == torch.float64)
-
-        def is_trained(tensor: Tensor) -> bool:
-            return depends_on(tensor, lambda leaf: id(leaf) in ids)
-
-        if isinstance(block.x, Tensor) and is_trained(block.x):
+        if isinstance(block.x, Tensor) and depends_on(block.x, lambda leaf: id(leaf) in ids):
             warn(
                 f"GaussNewton: the x of {block.name} is taken as data, so the parameters behind it "
                 "are not trained through it. Compute it inside the function, or pass its detach()."
             )
-        how: dict[str, Any] = {"dtype": torch.float64, "factor_dtype": dtype}
+        how: dict[str, Any] = {"params": params, "dtype": torch.float64, "factor_dtype": dtype}
         try:
-            kernel = Kernel(block.function, block.x, params=params, independent=independent, **how)
+            kernel = Kernel(block.function, block.x, independent=independent, **how)
         except NTKError as error:
-            batch = _constant_batch(block, call, is_trained, error)
-            return Linearisation(block, None, call, [batch], [])
+            extractor = Extractor(block.function, trace=False, **how)
+            batch = _constant_batch(block, extractor, error)
+            return Linearisation(block, None, call, [batch], extractor.selection.buffers())
         gram, recipe = (state := state_of(kernel)).gram, state.recipe
         assert isinstance(recipe, Recipe)
         if gram.left.samples == gram.left.outputs > 8:
@@ -114,8 +112,7 @@ class Linearisation:
             )
         spans, batch = gram.left.ranges, recipe.batch
         chunks = [batch] if len(spans) == 1 else list(map(batch.slice, spans))
-        buffers = [tensor for _, tensor in recipe.extractor.selection.buffers()]
-        return Linearisation(block, kernel, call, chunks, buffers)
+        return Linearisation(block, kernel, call, chunks, recipe.extractor.selection.buffers())
 
     def residuals(self) -> Tensor:
         """Return the residuals without their weight, as a float64 column in the kernel's order."""
@@ -153,37 +150,39 @@ class _Call:
 
 
 class _WholeBatchWatch(TorchFunctionMode):
-    """Notices a tensor with a row for each sample of the whole batch, in a call on a few."""
+    """Notices if a call on a few rows fails at a tensor that has a row for every sample."""
 
     def __init__(self, samples: int) -> None:
         super().__init__()
         self._samples, self.has_met_one = samples, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for leaf in trees.tree_leaves((args, kwargs)):
-            self.has_met_one |= self._samples in getattr(leaf, "shape", ())[:2]
-        return func(*args, **(kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        except Exception:
+            for leaf in trees.tree_leaves((args, kwargs)):
+                self.has_met_one |= self._samples in getattr(leaf, "shape", ())[:2]
+            raise
 
 
-def _constant_batch(
-    block: Block, call: _Call, is_trained: Callable[[Tensor], bool], error: NTKError
-) -> Batch:
-    """Return the x of a block that has no kernel since no parameter affects it. If that is not the
-    reason, raise `error` in this block's name."""
+def _constant_batch(block: Block, extractor: Extractor, error: NTKError) -> Batch:
+    """Return the x of a block that has no kernel because no parameter affects it. If that is not
+    the reason, raise `error` in this block's name."""
+
+    def is_constant(x: Batch) -> bool:
+        return extractor.sandboxed(lambda runner: not runner.first(x)[0].graph.reached, x)
+
     said = str(error).removeprefix("ntk: ").replace("to ntk or Kernel", "to step")
-    if not isinstance(error, NTKMemoryError):
-        with suppress(Exception):  # Whatever goes wrong here, `error` has said it better.
-            batch, model_failed = Batch.of(block.x, "x"), error.__cause__ is not None
-            with _WholeBatchWatch(len(batch)) as watch:
-                try:
-                    may_be_constant = not is_trained(call(batch.slice(slice(_FEW))))
-                except Exception:
-                    may_be_constant = True
-                    said += _CLOSURE * (model_failed and watch.has_met_one and len(batch) > _FEW)
-            if may_be_constant and not model_failed:
-                output = call(batch)
-                if output.is_floating_point() and not is_trained(output):
-                    return batch
+    model_failed = error.__cause__ is not None
+    with suppress(NTKError):  # `error` has said it already.
+        batch = Batch.of(block.x, "x")
+        few, may_be_constant = batch.slice(slice(_FEW)), True  # The whole may not fit.
+        with suppress(NTKError), _WholeBatchWatch(len(batch)) as watch:
+            may_be_constant = is_constant(few)
+        if model_failed:
+            said += _CLOSURE * (watch.has_met_one and len(batch) > _FEW)
+        elif may_be_constant and not isinstance(error, MemoryError) and is_constant(batch):
+            return batch
     raise type(error)(f"GaussNewton: in {block.name}, {said}") from error.__cause__
 
 

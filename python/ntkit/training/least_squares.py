@@ -42,7 +42,7 @@ class LeastSquares:
         self.operator = kernel_operator(state)
         self.parameters = [params[name] for name in state.gram.left.sizes]
         self._values = [parameter.detach().clone() for parameter in self.parameters]
-        buffers = {id(buffer): buffer for one in every for buffer in one.buffers}.values()
+        buffers = {id(buffer): buffer for one in every for _, buffer in one.buffers}.values()
         self._buffers = [(b, b.detach().clone()) for b in buffers if b.layout == torch.strided]
 
         self.residual = torch.cat([self._first(one) for one in self._blocks])
