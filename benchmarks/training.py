@@ -23,6 +23,7 @@ from ntkit.bench.report import Row
 from ntkit.io.signals import Choices, read_signal
 from ntkit.solvers.stages import Stages
 from ntkit.training.search import Solve, search
+from ntkit.training.units import units_of
 
 DOUBLE, SEEDS = torch.float64, range(5)
 PHOTOGRAPH = Path(ntkit.__file__).parent / "io/data/camera.png"
@@ -237,16 +238,19 @@ def func_jacobian(problem: Problem, outer: Callable, samples: slice = slice(None
 def func_step(problem: Problem, outer: Callable, damping: float) -> None:
     """Take the step that `GaussNewton` would, by the same search, from torch.func's Jacobian."""
     parameters = list(problem.net.parameters())
-    start = parameters_to_vector(parameters).detach()
+    start, sizes = parameters_to_vector(parameters).detach(), [p.numel() for p in parameters]
+    jacobian = func_jacobian(problem, outer)
+    squares = [float(own.norm(dim=1).norm()) ** 2 for own in jacobian.split(sizes, 1)]
+    units = start.new_tensor(units_of(squares)).repeat_interleave(torch.tensor(sizes))
 
     def evaluate(change: Tensor) -> Tensor:
-        vector_to_parameters(start + change[:, 0], parameters)
+        vector_to_parameters(start + units * change[:, 0], parameters)
         each = zip(problem.blocks, problem.weights, strict=True)
         return torch.cat([w * f(*(a.clone() for a in x.args)).detach() for (f, x), w in each])
 
-    linear, residual = WrittenOut(func_jacobian(problem, outer)), evaluate(0 * start[:, None])
+    linear, residual = WrittenOut(jacobian.mul_(units)), evaluate(0 * start[:, None])
     change = search(linear, evaluate, residual, damping, Stages(None)).change
-    vector_to_parameters(start + change[:, 0], parameters)
+    vector_to_parameters(start + units * change[:, 0], parameters)
 
 
 def cube_problem(inside: int = 3000, edge: int = 500) -> Problem:

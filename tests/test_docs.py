@@ -57,6 +57,11 @@ def test_links_lead_somewhere(name):
         assert not heading or heading in headings(target), (file, heading)
 
 
+def test_gauss_newton_solves_the_pinn_example():
+    solve = runpy.run_path(str(ROOT / "docs/examples/pinn_gauss_newton.py"))["solve"]
+    assert solve(steps=50) < 1e-7
+
+
 def test_trace_weights_help_the_pinn_example():
     relative_error = runpy.run_path(str(ROOT / "docs/examples/pinn_weights.py"))["relative_error"]
     assert relative_error(True, steps=600) < relative_error(False, steps=600) / 10

@@ -20,7 +20,7 @@ import oracle
 from ntkit import GaussNewton, Inputs, studies
 from ntkit.kernel.operator import state_of
 from ntkit.solvers.cholesky import Cholesky
-from ntkit.training import damped, search
+from ntkit.training import damped, search, units
 from ntkit.training.least_squares import LeastSquares
 from oracle import assert_close, points
 
@@ -72,10 +72,15 @@ def test_a_linear_problem_takes_the_damped_least_squares_step(n, features, outpu
     pairs = list(zip(blocks, weights, strict=True))
     J = torch.cat([w * oracle.jacobian(*b, [*layer.parameters()]).flatten(0, 1) for b, w in pairs])
     r = torch.cat([w * f(at).detach().flatten() for (f, at), w in pairs])
-    ridge, start = 10**exponent * J.square().sum(), flat(layer)
+    columns, start = J.split([features * outputs, outputs], 1), flat(layer)
+    shares = [own.square().sum() / J.square().sum() for own in columns]
+    metric = torch.cat(
+        [(s + 1e-8).sqrt().expand(c.shape[1]) for s, c in zip(shares, columns, strict=True)]
+    )
+    ridge = 10**exponent * (J.square() / metric).sum()
 
     loss = GaussNewton(layer.parameters(), damping=10**exponent).step(blocks, weights)
-    expected = -torch.linalg.solve(J.T @ J + ridge * torch.eye(J.shape[1]), J.T @ r)
+    expected = -torch.linalg.solve(J.T @ J + ridge * metric.diag(), J.T @ r)
     assert_close(loss, r @ r)
     assert_close(flat(layer) - start, expected, 1e-8)
 
@@ -96,8 +101,10 @@ def test_it_forms_the_smaller_matrix_once_however_many_dampings_it_tries(
     assert systems == [order] and len(set(shifts)) > 1
 
 
-@pytest.mark.parametrize("budget", [math.inf, 6e4])
-def test_it_finds_scipys_minimum_where_the_residuals_stay_large(budget, systems):
+@pytest.mark.parametrize("order", [101, None])
+def test_it_finds_scipys_minimum_where_the_residuals_stay_large(order, systems, monkeypatch):
+    if order is None:
+        monkeypatch.setattr(damped, "_ROOM", math.inf)
     t, basis = points(120, 1), 30 * points(1, 100, seed=1)
     y = (1.5 * t).exp() + points(120, 1, seed=2)
     rate, mix = scalar(0.0), torch.zeros(100, 1, dtype=DOUBLE, requires_grad=True)
@@ -113,22 +120,68 @@ def test_it_finds_scipys_minimum_where_the_residuals_stay_large(budget, systems)
         (lambda t, y: model(rate, mix, t) - y, Inputs(t, y)),
         (lambda i: mix[i], torch.arange(100)),
     ]
-    with ntkit.memory_budget(budget):
-        last = losses(GaussNewton([rate, mix]), blocks, 7, [1, 2])[-1]
+    last = losses(GaussNewton([rate, mix]), blocks, 7, [1, 2])[-1]
     best = least_squares(joined, np.zeros(101), ftol=1e-14, xtol=1e-14)
     assert last == pytest.approx(2 * best.cost, rel=1e-8)
     assert rate.item() == pytest.approx(best.x[0], rel=1e-3)
-    assert set(systems) == {101 if budget == math.inf else None}
+    assert set(systems) == {order}
 
 
-def test_it_trains_a_network_in_chunks_with_no_matrix(systems):
-    net, x = network(2, 24, 24, 1), points(300, 2)
-    y = (3 * x).sin().prod(1, keepdim=True)
+def test_chunks_and_no_matrix_give_the_same_step(systems, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_CORRECTIONS", 0)
+    whole, chunked, x = network(2, 24, 24, 1), network(2, 24, 24, 1), points(300, 2)
+    y, start = (3 * x).sin().prod(1, keepdim=True), flat(whole)
+    GaussNewton(whole.parameters(), damping=1e-2).step(fit(whole, x, y), [3])
     with ntkit.memory_budget(4e5):
-        assert len(state_of(ntkit.Kernel(*fit(net, x, y)[0])).gram.left.ranges) > 1
-        found = losses(GaussNewton(net.parameters(), damping=1e-2), fit(net, x, y), 2)
-    after = (net(x) - y).square().sum().item()
-    assert systems == [None, None] and after < found[1] < found[0] and after < found[0] / 10
+        assert len(state_of(ntkit.Kernel(*fit(chunked, x, y)[0])).gram.left.ranges) > 1
+        GaussNewton(chunked.parameters(), damping=1e-2).step(fit(chunked, x, y), [3])
+    assert systems == [300, None]
+    assert_close(flat(chunked) - start, flat(whole) - start, 1e-2)
+
+
+class Mixed(nn.Module):
+    """Has every form of part."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.shared, self.table = (
+            nn.Linear(2, 40),
+            nn.Linear(40, 40),
+            nn.Embedding(2, 40),
+        )
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(40, 40))
+        self.conv = nn.Conv1d(4, 2, 9)
+
+    def forward(self, x):
+        h = (self.first(x) + self.table((x[:, 0] > 0).long())).tanh()
+        h = self.normed(self.shared(self.shared(h).tanh()).tanh())
+        return self.conv(h.view(-1, 4, 10)).flatten(1)
+
+
+@pytest.mark.parametrize("model", [lambda: Mixed().double(), network])
+def test_units_scale_the_columns_of_any_jacobian(model):
+    net, x = model(), X[:4]
+    named, kernel = dict(net.named_parameters()), ntkit.Kernel(net, x)
+    J = oracle.jacobian(net, x, [*named.values()]).flatten(0, 1)
+    columns = dict(zip(named, J.split([p.numel() for p in named.values()], 1), strict=True))
+    squares = {name: float(own.square().sum()) for name, own in columns.items()}
+    assert units.column_squares(kernel) == pytest.approx(squares, rel=1e-12)
+    scales = {name: 0.7 + i for i, name in enumerate(named)}
+    J = torch.cat([scales[name] * own for name, own in columns.items()], 1)
+    assert_close((scaled := units.rescaled(kernel, scales)).dense(), J @ J.T)
+
+    def terms(gram):
+        return len(gram.terms(gram.left, gram.left).fused)
+
+    assert terms(state_of(scaled).gram) == terms(state_of(kernel).gram)
+
+
+def test_a_sensitive_layer_does_not_freeze_the_others():
+    """One damping for all in their own units leaves two thirds of these labels."""
+    net = ntkit.MLP([8, 16, 16, 1], dtype=DOUBLE)
+    x, y = torch.randn(216, 8).double(), torch.randn(216, 1).double()
+    optimiser = GaussNewton(net.parameters())
+    assert any(optimiser.step(fit(net, x, y)) < 1e-12 for _ in range(50))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -433,7 +486,7 @@ def test_bad_input_is_explained(call, message):
 
 
 def test_the_memorization_study_trains_both_ways_from_one_start():
-    options = {"samples": [12], "widths": [6], "activations": "sin", "seeds": 1, "cache": {}}
+    options = {"samples": [12], "widths": [16], "activations": "sin", "seeds": 1, "cache": {}}
     (start,) = studies.memorization(steps=0, newton_steps=0, **options).runs
     assert start["newton_loss"] == start["trained_loss"]
     (short,) = studies.memorization(steps=5, newton_steps=1, **options).runs

@@ -15,6 +15,7 @@ from ntkit.kernel.stacking import stack
 from ntkit.solvers.operators import kernel_operator
 from ntkit.training.blocks import Block, Linearisation
 from ntkit.training.search import sum_of_squares
+from ntkit.training.units import column_squares, rescaled, units_of
 
 T = TypeVar("T")
 
@@ -22,9 +23,9 @@ T = TypeVar("T")
 class LeastSquares:
     """Joins the blocks' weighted residuals, and their Jacobians.
 
-    A change of the parameters is a float64 column, in the order of `operator`'s. The parameters
-    are moved only while a function is being called, since factors that exceed the memory budget
-    are computed again from them.
+    A change of the parameters is a float64 column, in the order and the units of `operator`'s.
+    The parameters are moved only while a function is being called, since factors that exceed the
+    memory budget are computed again from them.
     """
 
     def __init__(
@@ -37,10 +38,11 @@ class LeastSquares:
                 "GaussNewton: the residuals depend on none of its parameters. Check for detach() "
                 "or no_grad() in the functions, and that these are the model's own parameters."
             )
-        kernels = [one.kernel for one in self._blocks if one.kernel is not None]
-        state = state_of(stack(kernels, [one.block.weight for one in self._blocks]))
+        units = _change_units(self._blocks)
+        state = state_of(stack([one.kernel for one in self._blocks if one.kernel is not None]))
         self.operator = kernel_operator(state)
         self.parameters = [params[name] for name in state.gram.left.sizes]
+        self._units = [units[name] for name in state.gram.left.sizes]
         self._values = [parameter.detach().clone() for parameter in self.parameters]
         buffers = {id(buffer): buffer for one in every for _, buffer in one.buffers}.values()
         self._buffers = [(b, b.detach().clone()) for b in buffers if b.layout == torch.strided]
@@ -85,7 +87,8 @@ class LeastSquares:
     def move(self, change: Tensor) -> None:
         """Set the parameters to their first values plus the change."""
         pieces = change.flatten().split(list(map(real_size, self.parameters)))
-        for parameter, value, piece in zip(self.parameters, self._values, pieces, strict=True):
+        moves = (unit * piece for unit, piece in zip(self._units, pieces, strict=True))
+        for parameter, value, piece in zip(self.parameters, self._values, moves, strict=True):
             own = torch.complex(piece[::2], piece[1::2]) if value.is_complex() else piece
             parameter.copy_(value.to(own.dtype) + own.view(value.shape))
 
@@ -100,7 +103,28 @@ class LeastSquares:
 
     def rounding(self) -> float:
         """Estimate how far rounding the parameters to their dtypes moves the residuals."""
-        spacings = [real_entries(v).double() * torch.finfo(v.dtype).eps for v in self._values]
+        spacings = [
+            real_entries(value).double() * (torch.finfo(value.dtype).eps / unit)
+            for value, unit in zip(self._values, self._units, strict=True)
+        ]
         draw = partial(torch.randn, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
         column = torch.cat(spacings)[:, None]
         return float(self.operator.jvp(column * draw(column.shape).to(column)).norm())
+
+
+def _change_units(blocks: list[Linearisation]) -> dict[str, float]:
+    """Put each block's weight and each parameter's unit into the kernels, and return the units.
+    One kernel is replaced at a time, so that the factors are not all held twice."""
+    squares: dict[str, float] = {}
+    for one in blocks:
+        assert one.kernel is not None
+        for name, square in column_squares(one.kernel).items():
+            squares[name] = squares.get(name, 0.0) + one.block.weight * square * one.block.weight
+    if not math.isfinite(sum(squares.values())):
+        raise NTKValueError("GaussNewton: the kernel overflows float64. Lower the weights.")
+    units = dict(zip(squares, units_of([*squares.values()]), strict=True))
+    for one in blocks:
+        assert one.kernel is not None
+        scales = {name: one.block.weight * unit for name, unit in units.items()}
+        one.kernel = rescaled(one.kernel, scales)
+    return units

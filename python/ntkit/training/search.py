@@ -26,6 +26,7 @@ _MOST_CORRECTIONS = 8
 _WORTHWHILE = 0.02  # The share of the predicted decrease for which a correction is made.
 _SHORTER = (1 / 2, 1 / 4, 1 / 8)  # Lengths that are tried before a new factorisation.
 _UP, _JUMP = 2, 1e3  # The damping grows at least by the first, and for a bad trial by the second.
+_DEAR = 30  # It grows by this after an iteration that fell short, as each try takes long.
 _UNSEEN = 1e-15  # A smaller share of a float64 sum is rounding.
 
 
@@ -61,7 +62,7 @@ def search(
     """Raise the damping until a step lowers the loss, or is too short to."""
     loss, promised, growth, first = sum_of_squares(residual), 0.0, 2.0 * _UP, damping
     while damping < _HOPELESS:
-        ridge, excess = damping * linear.trace, 1.0
+        ridge, excess = damping * linear.trace, 1.0 if linear.is_direct else _DEAR
         if (solve := linear.solver(ridge, stages)) is not None:
             step = solve(residual)
             image = linear.jvp(step)
