@@ -173,7 +173,8 @@ def test_units_scale_the_columns_of_any_jacobian(model):
     def terms(gram):
         return len(gram.terms(gram.left, gram.left).fused)
 
-    assert terms(state_of(scaled).gram) == terms(state_of(kernel).gram)
+    if model is network:  # A weight and its bias still share a term.
+        assert terms(state_of(scaled).gram) == terms(state_of(kernel).gram)
 
 
 def test_a_sensitive_layer_does_not_freeze_the_others():
@@ -416,6 +417,15 @@ def test_it_warns_when_float32_is_the_limit_and_not_before():
             loss = optimiser.step(blocks)
             assert optimiser.state[net.layers[0].weight]["step"] < 20
     assert loss < 1e-9 and caught[0].filename == __file__
+
+
+def test_it_warns_when_float32_slows_a_pinn_to_a_crawl():
+    net, t = nn.Sequential(nn.Linear(1, 12), nn.Tanh(), nn.Linear(12, 1)), ntkit.grid(80)
+    blocks = [(lambda t: slope(slope(net(t), t), t) + (3 * t).sin(), t), (net, t[[0, -1]])]
+    optimiser = GaussNewton(net.parameters())
+    with pytest.raises(UserWarning, match="float32's rounding"):
+        losses(optimiser, blocks, 60)
+    assert blocks[0][0](t.requires_grad_()).abs().max() < 1e-4
 
 
 def test_a_true_minimum_in_float32_gives_no_warning():

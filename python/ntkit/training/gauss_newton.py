@@ -18,6 +18,7 @@ from ntkit.training.least_squares import LeastSquares
 from ntkit.training.search import FIRST_DAMPING, MOST_DAMPING, Outcome, search
 
 _NOISE = 4  # Residuals within this factor of their rounding are as small as they can be.
+_DROWNED = 100  # And so are those within this, once a step gains no more than the rounding.
 _STUCK = 1e-3  # A step that fails was expected to remove at least this share of the loss.
 
 
@@ -171,9 +172,10 @@ def _warn_of_limits(problem: LeastSquares, outcome: Outcome) -> None:
     if not (is_narrow or is_stuck):
         return
     rounding = problem.rounding()
-    # The residuals' own arithmetic can round far more than the parameters do.
-    eps = torch.finfo(torch.float32 if is_narrow else torch.float64).eps
-    by_rounding = size <= rounding * (1 / math.sqrt(eps) if is_stuck else _NOISE)
+    margin: float = _DROWNED if outcome.promised <= _NOISE * rounding**2 else _NOISE
+    if is_stuck:  # The residuals' own arithmetic can round far more than the parameters do.
+        margin = 1 / math.sqrt(torch.finfo(torch.float32 if is_narrow else torch.float64).eps)
+    by_rounding = size <= margin * rounding
     if is_narrow and by_rounding:
         warn(
             "GaussNewton: float32's rounding now limits the loss. To go further, convert the "
