@@ -53,12 +53,12 @@ def checked_blocks(blocks: object, weights: object) -> list[Block]:
                 f"GaussNewton: blocks[{i}] must be a pair (residual_function, x), {example}."
             )
     numbers = [1.0] * len(pairs) if weights is None else _checked_weights(weights, len(pairs))
-    every = (Block(f"blocks[{i}]", *pair, numbers[i]) for i, pair in enumerate(pairs))
+    every = (Block(f"blocks[{i}]", f, x, numbers[i]) for i, (f, x) in enumerate(pairs))
     return [block for block in every if block.weight]
 
 
 def _checked_weights(weights: Any, count: int) -> list[float]:
-    is_list = isinstance(weights, Iterable) and getattr(weights, "ndim", 1)
+    is_list = isinstance(weights, Iterable) and getattr(weights, "ndim", 1) > 0
     if not is_list or isinstance(weights, Mapping | set | str):
         raise NTKTypeError(
             f"GaussNewton: weights must be a list with one number for each block, not {weights!r}."
@@ -146,7 +146,7 @@ class _Call:
         args, kwargs = x.copied(requires_grad).arguments()
         with plain_operations(x.device):
             output = self._function(*args, **kwargs)
-        return output[0] if isinstance(output, tuple | list) else output  # type: ignore[no-any-return]
+        return output[0] if isinstance(output, tuple | list) else output
 
 
 class _WholeBatchWatch(TorchFunctionMode):
