@@ -1,6 +1,7 @@
 import inspect
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -95,3 +96,8 @@ def test_readme_lists_every_page_and_api_every_name():
     assert set(re.findall(r"\(docs/(\w+\.md)\)", table)) == set(PAGES) - {"README.md"}
     named = re.findall(r"`(\w+)[`(]", PAGES["api.md"].read_text("utf-8"))
     assert set(ntkit.__all__) <= set(named)
+
+
+def test_gauss_newton_solves_the_pinn_example():
+    solve = runpy.run_path(str(ROOT / "docs/examples/pinn_gauss_newton.py"))["solve"]
+    assert solve(steps=50) < 1e-7
