@@ -39,8 +39,8 @@ def add_pullback(
     ]
     for tile in tiles_of(cotangent.shape, side, symmetric):
         own, *mirror = tile.places(cotangent)
-        own = own.contiguous() + mirror_image(mirror[0]) if mirror else own.contiguous()
-        folded = own + mirror_image(own) if tile.symmetric else own
+        own = _plus_image(own, mirror[0]) if mirror else own.contiguous()
+        folded = _plus_image(own, own) if tile.symmetric else own
         for term, is_twin in zip(terms.fused, twins, strict=True):
             once = is_twin and tile.symmetric
             _add_tile(term, tile, folded if once else own, once, totals)
@@ -48,6 +48,12 @@ def add_pullback(
         for one, other, own in ((left, right, cotangent), (right, left, mirror_image(cotangent))):
             if one.backprops.requires_grad:
                 _add_sparse(Term(one, other, 0.0), own, side * side, totals[one.backprops])
+
+
+def _plus_image(block: Tensor, other: Tensor) -> Tensor:
+    """Add the mirror image of `other`. Torch transposes in cache only what is a whole matrix."""
+    matrix = other.contiguous().flatten(2).flatten(0, 1)
+    return matrix.T.clone(memory_format=torch.contiguous_format).view(block.shape).add_(block)
 
 
 def _add_tile(
@@ -67,8 +73,11 @@ def _add_tile(
             continue
         left, right = rows(other)
         gram = (left @ right.T).view(shape(other))
-        gram = gram.add_(offset) if offset else gram
-        weights = gram.mul_(cotangent) if gram.shape == cotangent.shape else gram * cotangent
+        out = gram if gram.shape == cotangent.shape else None
+        if offset == 1:  # One pass, and not two.
+            weights = torch.addcmul(cotangent, gram, cotangent, out=out)
+        else:
+            weights = torch.mul(gram.add_(offset) if offset else gram, cotangent, out=out)
         left, right = rows(own)
         weights = weights.sum_to_size(shape(own)).reshape(len(left), len(right))
         if own[0].requires_grad:

@@ -119,8 +119,8 @@ class Extractor:
         return twin
 
     def batch(self, x: object, name: str, attached: bool = False) -> Batch:
-        """Check x. Arrays are moved to the model's device, and tensors must be there already. If the
-        kernel is to be `attached` to autograd, x's own graph is there on purpose."""
+        """Check x. Arrays are moved to the model's device, and tensors must be there already. If
+        the kernel is to be `attached` to autograd, x's own graph is there on purpose."""
         own = self.selection.own
         first = next(iter(own.values()), None)
         batch = Batch.of(x, name, None if first is None or first.is_meta else first.device)

@@ -15,11 +15,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ntkit.extract.attached.leaves import Leaves
-from ntkit.extract.attached.trace import Trace
+from ntkit.extract.attached.trace import Trace, Tracer
+from ntkit.extract.footprint import WHOLE_SHARE
 from ntkit.extract.graph.ownership import Layout, find_layouts, settle
 from ntkit.extract.graph.sites import ELEMENTWISE, PRODUCTS, Site, alpha_of
 from ntkit.extract.graph.views import Shared, long_shape, other_operand
 from ntkit.extract.meter import Meter
+from ntkit.extract.selection import Found
 from ntkit.jacobian.merging import consolidate, worth_factoring
 from ntkit.jacobian.parts import (
     Dense,
@@ -31,6 +33,7 @@ from ntkit.jacobian.parts import (
     along_rows,
     unit_rows,
 )
+from ntkit.jacobian.protocol import Held
 from ntkit.torch_internals import kind_of, results_of, saved, with_memory
 
 _KINDS = {*PRODUCTS, *ELEMENTWISE, "Expand", "Convolution"}
@@ -39,7 +42,21 @@ _DERIVED_COPIES = (
 )
 
 
-def attached_parts(trace: Trace, leaves: Leaves, meter: Meter) -> dict[int, list[Part]]:
+def attached_jacobian(tracer: Tracer, trace: Trace) -> Held:
+    """Return the columns of the parameters that have factors. Raise `OverBudget` if they and their
+    graph would exceed this trace's share of the memory budget."""
+    output = trace.run.output
+    share = WHOLE_SHARE * len(output) / sum(len(one.run.output) for one in tracer.traces)
+    meter = Meter(len(output), output.dtype, output.device, share)
+    parts, found = _parts_by_leaf(trace, tracer.leaves, meter), []
+    for leaves in trace.named.values():
+        if all(id(leaf) in parts for leaf in leaves):
+            own = _in_one_form([part for leaf in leaves for part in parts[id(leaf)]], meter)
+            found.append(Found(trace.sources[leaves[0]], own))
+    return tracer.extractor.selection.label(found, output.detach())
+
+
+def _parts_by_leaf(trace: Trace, leaves: Leaves, meter: Meter) -> dict[int, list[Part]]:
     """Return the parts of each parameter that has a known site on every path, by its leaf's id."""
     run, ownership = settle(trace.run, find_layouts(trace.run))
     samples, outputs = run.output.shape
@@ -77,7 +94,7 @@ def attached_parts(trace: Trace, leaves: Leaves, meter: Meter) -> dict[int, list
     return {key: parts for key, parts in found.items() if key not in left}
 
 
-def in_one_form(parts: Sequence[Part], meter: Meter) -> tuple[Part, ...]:
+def _in_one_form(parts: Sequence[Part], meter: Meter) -> tuple[Part, ...]:
     """Return a parameter's parts in a form that can be paired."""
     if not any(inner.factored() for part in parts for inner in part.summands()):
         return consolidate({0: parts}, meter.reserve)[0][0]

@@ -1,14 +1,15 @@
 """Runs a model on private leaves, and finds which of the user's tensors each one stands for."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ntkit.arrays import real_entries
 from ntkit.errors import NTKValueError
 from ntkit.extract.attached.leaves import Leaves
 from ntkit.extract.attached.plain_forms import UNSOUND_NODES
@@ -17,6 +18,7 @@ from ntkit.extract.extractor import Extractor
 from ntkit.extract.graph.backward import backward_failure
 from ntkit.extract.graph.forward import ModelFailure, Run, Runner
 from ntkit.extract.graph.walk import operands_first
+from ntkit.jacobian.parts import summed
 from ntkit.memory import ran_out_of_memory
 from ntkit.torch_internals import gradient_hooks
 
@@ -32,9 +34,25 @@ class Trace(NamedTuple):
 
     run: Run
     sources: dict[Tensor, Tensor]  # The user's tensor behind each leaf that the output depends on.
+    named: dict[str, list[Tensor]]  # Each parameter's leaves: its stand-in, and maybe itself.
     affected: dict[Any, None]  # The nodes that lead to a parameter, each after its operands.
     borrowed: set[Tensor]  # Leaves that are reached through the user's own graph.
     is_hooked: bool  # The model may have put a hook on a gradient.
+
+    def vjp(self, cotangent: Tensor, names: Collection[str]) -> dict[str, Tensor]:
+        """Return Jᵀv by autograd, flat and with its graph, for those of `names` that it reaches."""
+        wanted = [(name, leaf) for name, own in self.named.items() if name in names for leaf in own]
+        if not wanted:
+            return {}
+        leaves = [leaf for _, leaf in wanted]
+        pulled = torch.autograd.grad(
+            self.run.output, leaves, cotangent, create_graph=True, allow_unused=True
+        )
+        found: dict[str, list[Tensor]] = {}
+        for (name, _), gradient in zip(wanted, pulled, strict=True):
+            if gradient is not None:
+                found.setdefault(name, []).append(real_entries(gradient))
+        return {name: summed(own) for name, own in found.items()}
 
 
 class Tracer:
@@ -63,7 +81,7 @@ class Tracer:
     def pull(
         self, values: Sequence[Tensor], cotangents: Sequence[Tensor], leaves: Sequence[Tensor] = ()
     ) -> list[Tensor]:
-        """Return the vjp of values that hold first derivatives, by default for each of `sources`."""
+        """Return the vjp of values that hold first derivatives, by default for all `sources`."""
         leaves = leaves or list(self.sources)
         live = [(v, c) for v, c in zip(values, cotangents, strict=True) if v.requires_grad]
         if not live:
@@ -83,19 +101,14 @@ class Tracer:
         return [torch.zeros_like(leaf) if one is None else one.to_dense() for leaf, one in pairs]
 
     def _trace(self, runner: Runner, batch: Batch) -> Trace:
-        run, cast, _ = runner.first(batch.mapped(Tensor.detach))
-        if not batch.requires_grad:
-            return self._read(run, {})
-        del run
-        x = cast.copied(True)
-        runner.sandbox.rewind()
-        output = None
-        with suppress(ModelFailure):  # It may set `requires_grad`, which takes a leaf.
-            output = runner.output(x, copy=False)
-        if output is None:  # Or it may write to its input, which takes anything else.
+        try:
+            run, x = runner.first(batch)[0], runner.given
+        except ModelFailure:  # It may write to its input, which must then be no leaf.
+            x = runner.first(batch.mapped(Tensor.detach))[1].copied(True)
             runner.sandbox.rewind()
             output = runner.output(x.mapped(Tensor.clone), copy=False)
-        run = runner.read(output, x.one_row_each(output)[1])
+            run = runner.read(output, x.one_row_each(output)[1])
+        assert x is not None
         inputs = zip(x.tensors, batch.labelled, strict=True)
         live = {leaf: labelled for leaf, labelled in inputs if labelled[1].requires_grad}
         return self._read(run, live)
@@ -103,9 +116,9 @@ class Tracer:
     def _read(self, run: Run, inputs: dict[Tensor, tuple[str, Tensor]]) -> Trace:
         """Walk the graph. `inputs` has the name and the source of each input that requires grad."""
         leaves = self.leaves
-        trace, copies = Trace(run, {}, {}, set(), leaves.hooked), []
-        root = torch.autograd.graph.get_gradient_edge(run.output).node
-        for node, operands in operands_first(root) if run.output.requires_grad else ():
+        trace, copies = Trace(run, {}, {}, {}, set(), leaves.hooked), []
+        roots = [get_gradient_edge(run.output).node] if run.output.requires_grad else []
+        for node, operands in (step for root in roots for step in operands_first(root)):
             if (leaf := getattr(node, "variable", None)) is not None and not operands:
                 if leaf in inputs:
                     trace.sources[leaf] = inputs[leaf][1]
@@ -114,6 +127,8 @@ class Tracer:
                 else:
                     trace.sources[leaf] = leaves.original(leaf)
                 if run.selected(leaf):
+                    name = self.extractor.selection.name(leaves.original(leaf))
+                    trace.named.setdefault(name, []).append(leaf)
                     trace.affected[node] = None
                 continue
             _require_sound(node.name())
@@ -124,8 +139,8 @@ class Tracer:
                 trace.borrowed.update(one.variable for one in below if hasattr(one, "variable"))
             elif any(leaves.is_older(one) and one not in trace.affected for one in below):
                 raise refusal(
-                    f"{node.name()} is handed a computed tensor from outside the model, where ntkit "
-                    "cannot see it. Hand it a clone() of that tensor, made inside the model."
+                    f"{node.name()} is handed a computed tensor from outside the model, where "
+                    "ntkit cannot see it. Hand it a clone() of that, made inside the model."
                 )
         if any(leaf is source and gradient_hooks(leaf) for leaf, source in trace.sources.items()):
             raise refusal(

@@ -122,8 +122,8 @@ def _require_slopes(
             return
     raise refusal(
         f"{results[unproven[0]][0]} cannot be differentiated: its result changes in ways that "
-        "autograd does not see. It must use torch operations on the gradient and on saved inputs or "
-        "outputs alone, with no detach(), no NumPy and no value that was computed without a graph."
+        "autograd does not see. It must use torch operations on the gradient and on saved inputs "
+        "or outputs alone, with no detach(), no NumPy and no value computed without a graph."
     )
 
 

@@ -66,6 +66,7 @@ class Runner:
         )
         self.rewinds = False  # Whether each call starts from the model's first state.
         self.needs_stand_ins = False  # Whether to raise `NeedsCopy`.
+        self.given: Batch | None = None  # What the last call got.
         self._requires_grad = False  # Whether the input does, as a PDE residual may need.
 
     def first(self, batch: Batch) -> tuple[Run, Batch, torch.dtype]:
@@ -159,7 +160,7 @@ class Runner:
             self.sandbox.rewind()
         keep_to_budget()
         try:
-            given = batch.copied(self._requires_grad) if copy else batch
+            self.given = given = batch.copied(self._requires_grad) if copy else batch
             call = partial(self.sandbox.call, given, mode)
             output = call() if dataflow is None else dataflow.follow(call, given)
         except NTKError:
