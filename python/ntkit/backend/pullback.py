@@ -5,15 +5,16 @@ Gram is computed again for one tile at a time, and only if a factor that needs i
 """
 
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from ntkit.backend.tiles import Tile, mirror_image, tiles_of
+from ntkit.backend.tiles import Tile, mirror_image, tiles_between, tiles_of
 from ntkit.jacobian.terms import Term, Terms
 from ntkit.memory import chosen_budget
 
-_CPU_TILE, _ACCELERATOR_TILE = 512, 4096  # Rows.
+_CPU_TILE, _ACCELERATOR_TILE = 1024, 4096  # Rows.
 _TILES_IN_BUDGET = 32
 
 
@@ -37,27 +38,59 @@ def add_pullback(
     twins = [
         all(a is b for a, b in zip(term.left, term.right, strict=True)) for term in terms.fused
     ]
-    for tile in tiles_of(cotangent.shape, side, symmetric):
-        own, *mirror = tile.places(cotangent)
-        own = _plus_image(own, mirror[0]) if mirror else own.contiguous()
-        folded = _plus_image(own, own) if tile.symmetric else own
+    tiles = list(_tiles(cotangent.shape, side, symmetric))
+    # New memory for each tile would cost more than a large tile gains.
+    buffers = cotangent.new_empty(
+        3, max((t.places(cotangent)[0].numel() for t in tiles), default=0)
+    )
+    for tile in tiles:
+        place, *mirror = tile.places(cotangent)
+        own, folded, scratch = (buffer[: place.numel()].view(place.shape) for buffer in buffers)
+        if mirror:
+            _fold(place, mirror[0], own, scratch)
+        else:
+            own.copy_(place)
+        if tile.symmetric:
+            _fold(own, own, folded, scratch)
         for term, is_twin in zip(terms.fused, twins, strict=True):
             once = is_twin and tile.symmetric
-            _add_tile(term, tile, folded if once else own, once, totals)
+            _add_tile(term, tile, folded if once else own, once, totals, scratch)
     for left, right, _ in terms.sparse:
         for one, other, own in ((left, right, cotangent), (right, left, mirror_image(cotangent))):
             if one.backprops.requires_grad:
                 _add_sparse(Term(one, other, 0.0), own, side * side, totals[one.backprops])
 
 
-def _plus_image(block: Tensor, other: Tensor) -> Tensor:
-    """Add the mirror image of `other`. Torch transposes in cache only what is a whole matrix."""
-    matrix = other.contiguous().flatten(2).flatten(0, 1)
-    return matrix.T.clone(memory_format=torch.contiguous_format).view(block.shape).add_(block)
+def _tiles(shape: Sequence[int], side: int, symmetric: bool) -> Iterator[Tile]:
+    """Yield the tiles. Half of a Gram on the diagonal is wasted, so tiles there are cut again."""
+    for tile in tiles_of(shape, side, symmetric):
+        if tile.symmetric:
+            start, stop = tile.rows.start, min(tile.rows.stop, shape[0])
+            middle = (start + stop) // 2 if (stop - start) * shape[1] > side // 2 else start
+            halves = [
+                half
+                for half in (slice(start, middle), slice(middle, stop))
+                if half.stop > half.start
+            ]
+            yield from tiles_between(halves, halves, True)
+        else:
+            yield tile
+
+
+def _fold(block: Tensor, other: Tensor, out: Tensor, scratch: Tensor) -> None:
+    """Add `other`'s mirror image to a block. Torch transposes in cache only a whole matrix."""
+    matrix = scratch.view(other.shape).copy_(other).flatten(2).flatten(0, 1)
+    out.view(matrix.T.shape).copy_(matrix.T)
+    out += block
 
 
 def _add_tile(
-    term: Term, tile: Tile, cotangent: Tensor, left_only: bool, totals: dict[Tensor, Tensor]
+    term: Term,
+    tile: Tile,
+    cotangent: Tensor,
+    left_only: bool,
+    totals: dict[Tensor, Tensor],
+    scratch: Tensor,
 ) -> None:
     features, backprops = zip(term.left, term.right, strict=True)
 
@@ -72,7 +105,8 @@ def _add_tile(
         if not (own[0].shape[2] and (own[0].requires_grad or own[1].requires_grad)):
             continue
         left, right = rows(other)
-        gram = (left @ right.T).view(shape(other))
+        into = scratch.view(-1)[: len(left) * len(right)].view(len(left), len(right))
+        gram = torch.mm(left, right.T, out=into).view(shape(other))
         out = gram if gram.shape == cotangent.shape else None
         if offset == 1:  # One pass, and not two.
             weights = torch.addcmul(cotangent, gram, cotangent, out=out)

@@ -119,8 +119,10 @@ class _Pullback:
         apart = range(gram.left.outputs) if reduction == "diagonal" else ()
         self._terms = [terms.of_output(a) for a in apart] or [terms]
 
-    def __call__(self, cotangent: Tensor) -> list[Tensor]:
-        """Return the gradient by each of the tracer's sources."""
+    def __call__(self, cotangent: Tensor, last: bool) -> list[Tensor]:
+        """Return the gradient by each of the tracer's sources. The `last` call may spend the graph."""
+        is_private = not any(trace.borrowed for trace in self.tracer.traces)
+        self.tracer.is_last_pull = last and is_private and not self.by_rows
         return self.tracer.resumed(lambda: self._gradients(self._gram.by_samples(cotangent)))
 
     def _gradients(self, cotangent: Tensor) -> list[Tensor]:
@@ -177,7 +179,7 @@ class _Kernel(torch.autograd.Function):
         sources = ctx.saved_tensors  # This raises if any has been written to since.
         if is_transformed() or is_batched(cotangent):
             raise refusal("Its backward pass cannot be batched. Pass one cotangent at a time.")
-        gradients = ctx.pullback(cotangent.detach())
+        gradients = ctx.pullback(cotangent.detach(), not keeps_graph())
         if not keeps_graph():
             del ctx.pullback
         if torch.is_grad_enabled():

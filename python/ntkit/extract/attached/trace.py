@@ -63,6 +63,7 @@ class Tracer:
         self, extractor: Extractor, batches: Sequence[Batch], parameters: Collection[int]
     ) -> None:
         self.extractor, self.batches, self.parameters = extractor, batches, parameters
+        self.is_last_pull = False  # If set, the next `pull` frees the graph as it goes.
         twin = extractor.with_stand_ins(partial(Leaves, parameters=parameters))
         self.traces = twin.sandboxed(self._trace_all, batches[0])
         self.sources = {leaf: to for trace in self.traces for leaf, to in trace.sources.items()}
@@ -82,14 +83,14 @@ class Tracer:
         self, values: Sequence[Tensor], cotangents: Sequence[Tensor], leaves: Sequence[Tensor] = ()
     ) -> list[Tensor]:
         """Return the vjp of values that hold first derivatives, by default for all `sources`."""
-        leaves = leaves or list(self.sources)
+        leaves, keep = leaves or list(self.sources), not self.is_last_pull
         live = [(v, c) for v, c in zip(values, cotangents, strict=True) if v.requires_grad]
         if not live:
             return [torch.zeros_like(leaf) for leaf in leaves]
         self.leaves.hooks_are_on = False
         try:
             outputs, given = zip(*live, strict=True)
-            pulled = torch.autograd.grad(outputs, leaves, given, True, allow_unused=True)
+            pulled = torch.autograd.grad(outputs, leaves, given, keep, allow_unused=True)
         except (RuntimeError, MemoryError) as error:
             if ran_out_of_memory(error):
                 raise backward_failure(error) from error

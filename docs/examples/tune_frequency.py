@@ -1,0 +1,45 @@
+"""Tunes a sine network's frequency s for a picture by gradient, without training the network.
+
+A wide network, trained on some pixels, predicts the others as kernel regression with its NTK does.
+That prediction's error is a function of K, and K is a function of s.
+"""
+
+import torch
+from torch import Tensor
+
+import ntkit
+from ntkit.io.images import SAMPLE, read_image, resized
+
+SIDE = 20
+PIXELS = torch.from_numpy(resized(read_image(SAMPLE)[0], (SIDE, SIDE))).flatten()
+PIXELS = (PIXELS - PIXELS.mean()) / PIXELS.std()
+X = ntkit.grid(SIDE, SIDE, dtype=torch.float64)
+SEEN = (torch.arange(SIDE)[:, None] + torch.arange(SIDE)).flatten() % 2 == 0  # A chessboard.
+NET = ntkit.MLP([2, 128, 128, 1], activation="sin", s=1.0, dtype=torch.float64)
+
+
+def error(s: Tensor | float) -> Tensor:
+    """Return the mean squared error on the unseen pixels, with the first layer's frequency at s."""
+    kernel = ntkit.ntk(
+        lambda x: NET(s * x), X, X[SEEN], params=NET.parameters(), differentiable=True
+    )
+    own = kernel[SEEN]
+    ridge = 1e-3 * own.diagonal().mean() * torch.eye(len(own))
+    predicted = kernel[~SEEN] @ torch.linalg.solve(own + ridge, PIXELS[SEEN])
+    return (predicted - PIXELS[~SEEN]).square().mean()
+
+
+def tuned(start: float, steps: int = 20) -> float:
+    log_s = torch.tensor(start, dtype=torch.float64).log().requires_grad_()
+    optimiser = torch.optim.Rprop([log_s], lr=0.2, step_sizes=(1e-3, 0.5))
+    for _ in range(steps):
+        optimiser.zero_grad()
+        error(log_s.exp()).backward(inputs=[log_s])
+        optimiser.step()
+    return log_s.exp().item()
+
+
+if __name__ == "__main__":
+    for start in (2.0, 60.0):
+        s = tuned(start)
+        print(f"s from {start:.0f} to {s:.1f}: error from {error(start):.3f} to {error(s):.3f}")
