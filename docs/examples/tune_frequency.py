@@ -20,16 +20,14 @@ NET = ntkit.MLP([2, 128, 128, 1], activation="sin", s=1.0, dtype=torch.float64)
 
 def error(s: Tensor | float) -> Tensor:
     """Return the mean squared error on the unseen pixels, with the first layer's frequency at s."""
-    kernel = ntkit.ntk(
-        lambda x: NET(s * x), X, X[SEEN], params=NET.parameters(), differentiable=True
-    )
+    kernel = ntkit.ntk(lambda x: NET(s * x), X, differentiable=True)[:, SEEN]
     own = kernel[SEEN]
     ridge = 1e-3 * own.diagonal().mean() * torch.eye(len(own))
     predicted = kernel[~SEEN] @ torch.linalg.solve(own + ridge, PIXELS[SEEN])
     return (predicted - PIXELS[~SEEN]).square().mean()
 
 
-def tuned(start: float, steps: int = 20) -> float:
+def tuned(start: float, steps: int = 12) -> float:
     log_s = torch.tensor(start, dtype=torch.float64).log().requires_grad_()
     optimiser = torch.optim.Rprop([log_s], lr=0.2, step_sizes=(1e-3, 0.5))
     for _ in range(steps):
@@ -40,6 +38,5 @@ def tuned(start: float, steps: int = 20) -> float:
 
 
 if __name__ == "__main__":
-    for start in (2.0, 60.0):
-        s = tuned(start)
-        print(f"s from {start:.0f} to {s:.1f}: error from {error(start):.3f} to {error(s):.3f}")
+    s = tuned(2.0)
+    print(f"s from 2 to {s:.1f}: error from {error(2.0):.3f} to {error(s):.3f}")

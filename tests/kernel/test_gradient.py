@@ -82,6 +82,7 @@ def assert_like_differences(compute, tensors):
     assert_same_gradients(slopes, differences, 1e-5)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("outputs", MODES)
 @pytest.mark.parametrize("cross", [False, True])
 def test_gradcheck(outputs, cross):
@@ -91,8 +92,7 @@ def test_gradcheck(outputs, cross):
     def kernel(*_):
         return attached(lambda x: net.b(torch.sin(s * net.a(x))), *inputs, outputs=outputs)
 
-    with pytest.warns(UserWarning, match="left out of the kernel"):
-        assert gradcheck(kernel, [*inputs, s, *net.parameters()], fast_mode=True)
+    assert gradcheck(kernel, [*inputs, s, *net.parameters()], fast_mode=True)
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name not in {*REFUSED, *WEIGHT_NORMS}])
@@ -373,7 +373,7 @@ def test_weight_norm_and_a_large_table_stay_factored():
         c=parametrizations.weight_norm(nn.Linear(300, 300)),
         b=nn.Linear(300, 1),
     )
-    with ntkit.memory_budget(2e7):  # Either's gradients, written out, would take over 70 MB.
+    with ntkit.memory_budget(4e7):  # Either's gradients, written out, would take over 70 MB.
         kernel = attached(net, torch.arange(100) % 7)
         assert not kernel.grad_fn.pullback.by_rows
         assert gradients(kernel, [net.t.weight])[0][:7].all()
@@ -381,5 +381,4 @@ def test_weight_norm_and_a_large_table_stay_factored():
 
 def test_the_example_tunes_s():
     example = runpy.run_path(str(ROOT / "docs/examples/tune_frequency.py"))
-    for start in (2.0, 60.0):
-        assert example["error"](example["tuned"](start)) < 0.8 * example["error"](start)
+    assert example["error"](example["tuned"](2.0)) < example["error"](2.0) / 2

@@ -74,6 +74,26 @@ def test_a_backward_that_autograd_cannot_follow(name, dtype):
         attached(model, x, params=params)
 
 
+def test_a_backward_that_leaves_torch_without_detaching():
+    model, params, x, _ = with_activation(sine(lambda ctx, g, z, s: torch.from_numpy(g.numpy())))
+    with pytest.raises(ntkit.NTKError, match="backward of Sine fails on tensors that require grad"):
+        attached(model, x, params=params)
+
+
+def test_an_encoding_that_a_residual_differentiates():
+    net, x, s = zoo.CHAINS["sine"](), points(4, 3).requires_grad_(), torch.tensor(2.0).double()
+    encoding = sine(PARTIAL["detached input"])
+    with pytest.raises(ntkit.NTKError, match="backward of Sine cannot be differentiated"):
+        attached(lambda x: derivative(net(encoding(x, s)), x), x)
+
+
+def test_a_hook_on_a_parameter_that_detaches():
+    net = zoo.CHAINS["sine"]()
+    net.a.bias.register_hook(lambda gradient: gradient.detach())
+    with pytest.raises(ntkit.NTKError, match=r"gradient hook of 'a\.bias' cannot"):
+        attached(net, points(4, 3))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_sound_backward_is_taken(dtype):
     model, params, x, s = with_activation(sine(right), dtype)
@@ -136,7 +156,7 @@ def test_models_of_the_zoo(name, cause):
 
 
 def test_no_second_derivative_is_found_on_many_samples_too():
-    net = two_layers(lambda m, x: torch.cdist(m.a(x), m.b.weight.detach()))
+    net = two_layers(lambda m, x: torch.cdist(m.a(x), m.b.weight.detach(), p=3))
     with pytest.raises(ntkit.NTKError, match="cdist_backward"):
         attached(net, points(300, 3))
 
@@ -192,7 +212,7 @@ def test_a_second_derivative_of_the_kernel():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_transforms_and_forward_mode():
     net, x = zoo.CHAINS["sine"](), points(4, 3)
-    with pytest.raises(ntkit.NTKError, match="torch.func"):
+    with pytest.raises(ntkit.NTKError, match=r"torch\.func"):
         torch.func.grad(lambda x: attached(net, x).sum())(x)
     with forward_ad.dual_level(), pytest.raises(ntkit.NTKError, match="forward-mode"):
         attached(net, forward_ad.make_dual(x, x))

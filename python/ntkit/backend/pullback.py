@@ -30,7 +30,9 @@ def add_pullback(
     for left, right, _ in (*terms.fused, *terms.sparse):
         for factor in (*left, *right):
             if factor.requires_grad and factor not in totals:
-                totals[factor] = cotangent.new_zeros(factor.shape)
+                # With the rows last in memory, the products below are a little faster.
+                zeros = cotangent.new_zeros(factor.shape[2], *factor.shape[:2])
+                totals[factor] = zeros.permute(1, 2, 0)
     room = chosen_budget() / _TILES_IN_BUDGET / cotangent.element_size()
     side = _CPU_TILE if cotangent.is_cpu else _ACCELERATOR_TILE
     side = max(int(min(side, math.sqrt(room))), 1)

@@ -118,9 +118,8 @@ class Extractor:
         twin._group, twin.in_groups = group, False
         return twin
 
-    def batch(self, x: object, name: str, attached: bool = False) -> Batch:
-        """Check x. Arrays are moved to the model's device, and tensors must be there already. If
-        the kernel is to be `attached` to autograd, x's own graph is there on purpose."""
+    def batch(self, x: object, name: str) -> Batch:
+        """Check x. Arrays are moved to the model's device, and tensors must be there already."""
         own = self.selection.own
         first = next(iter(own.values()), None)
         batch = Batch.of(x, name, None if first is None or first.is_meta else first.device)
@@ -132,7 +131,7 @@ class Extractor:
                 )
         if batch.call is not None:  # A chain was recognised from a call with one tensor.
             self._chain = None
-            for label, tensor in () if attached else batch.labelled:
+            for label, tensor in () if self.selection.is_attached else batch.labelled:
                 if depends_on(tensor, lambda leaf: self.selection.includes(leaf, True)):
                     warn(
                         f"ntk: {label} is taken as data, so the parameters behind it are left out "

@@ -66,6 +66,8 @@ class Selection:
         self._prefixes: set[str] = set()  # Those of the modules that have parameters.
         self._chosen: set[int] | None = None
         self._warned: set[str] = set()
+        # Whether the kernel joins autograd, so that more than its parameters may require grad.
+        self.is_attached = False
         self.own: dict[str, Tensor] = {}  # The parameters of a model that is a module.
         if isinstance(model, nn.Module):
             self.own, buffers = _named_tensors(model, "")
@@ -83,6 +85,11 @@ class Selection:
     def chosen(self) -> dict[str, Tensor] | None:
         """The tensors that `params` gave, by name, if it was given."""
         return None if self._chosen is None else dict(self._known[key] for key in self._chosen)
+
+    @property
+    def warns_of_others(self) -> bool:
+        """Whether a tensor that requires grad, and does not count, may be an oversight."""
+        return self._chosen is None and not self.is_attached
 
     def includes(self, tensor: Tensor, trainable: bool) -> bool:
         if self._chosen is not None:

@@ -120,7 +120,7 @@ class _Pullback:
         self._terms = [terms.of_output(a) for a in apart] or [terms]
 
     def __call__(self, cotangent: Tensor, last: bool) -> list[Tensor]:
-        """Return the gradient by each of the tracer's sources. The `last` call may spend the graph."""
+        """Return the gradient by each of the tracer's sources. The `last` call frees the graph."""
         is_private = not any(trace.borrowed for trace in self.tracer.traces)
         self.tracer.is_last_pull = last and is_private and not self.by_rows
         return self.tracer.resumed(lambda: self._gradients(self._gram.by_samples(cotangent)))

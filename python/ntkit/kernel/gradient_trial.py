@@ -30,7 +30,9 @@ def through_terms(
     totals: dict[Tensor, Tensor] = {}
     for terms, cotangent in pairs:
         add_pullback(terms, cotangent, symmetric, totals)
-    return tracer.pull(list(totals), [g.to(factor.dtype) for factor, g in totals.items()])
+    for factor in totals:
+        totals[factor] = totals[factor].to(factor.dtype).contiguous()
+    return tracer.pull(list(totals), list(totals.values()))
 
 
 def passes_trial(tracer: Tracer, side: int, attached: Held, backend: Backend) -> bool:

@@ -52,10 +52,9 @@ class Request:
             )
         self._reduction, self._inputs = outputs, inputs
         self.extractor = Extractor(model, params, dtype, factor_dtype, independent=independent)
+        self.extractor.selection.is_attached = differentiable
         try:
-            self.batches = [
-                self.extractor.batch(x, name, differentiable) for name, x in inputs.items()
-            ]
+            self.batches = [self.extractor.batch(x, name) for name, x in inputs.items()]
         except (NTKTypeError, NTKValueError) as error:
             raise self._explained(error) from error.__cause__
         first, last = self.batches[0], self.batches[-1]

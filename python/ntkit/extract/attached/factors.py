@@ -129,7 +129,9 @@ def _is_known(site: Site, dtype: torch.dtype) -> bool:
         *(t.dtype for t in origin.leaves.values()),
     }
     is_lookup = site.positions is not None and site.weights is None
-    return dtypes == {dtype} and site.rows * site.width > 0 and (site.kind in _KINDS or is_lookup)
+    return (
+        dtypes == {dtype} and math.prod(site.view.shape) > 0 and (site.kind in _KINDS or is_lookup)
+    )
 
 
 def _backprops(output: Tensor, uses: Sequence[tuple[Site, Layout]]) -> list[Tensor]:
@@ -176,7 +178,7 @@ def _features(site: Site) -> Tensor:
         features = saved(site.node, right)
         features = features.mT if features.ndim > 1 else features
     alpha = alpha_of(site.node, site.kind)
-    return (features if alpha == 1 else features * alpha).reshape(site.rows, -1)
+    return (features if alpha == 1 else features * alpha).reshape(site.rows, site.fan_in)
 
 
 def _site_parts(site: Site, layout: Layout, backprops: Tensor, meter: Meter) -> list[Part]:

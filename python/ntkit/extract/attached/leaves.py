@@ -25,6 +25,7 @@ class Leaves(StandIns):
         self._made: dict[int, Tensor] = {}  # Leaves of the run itself, such as the input's copy.
         self.normalised: dict[Any, tuple[Tensor, Tensor]] = {}  # v and g, by their weight's node.
         self.hooks_are_on = True
+        self.model_differentiates = False  # It runs backward passes itself, as a residual does.
 
     def is_older(self, node: Any) -> bool:
         """Return whether a node belongs to the user's own graph."""
@@ -65,6 +66,7 @@ class Leaves(StandIns):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        self.model_differentiates |= func is torch.autograd.grad
         plain = PLAIN_FORMS.get(func, func)
         result = super().__torch_function__(plain, types, args, kwargs)
         self._note([result, *args[:1]])  # `requires_grad = True` returns nothing.

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ntkit.arrays import real_entries
-from ntkit.errors import NTKValueError
+from ntkit.errors import NTKError, NTKValueError
 from ntkit.extract.attached.leaves import Leaves
 from ntkit.extract.attached.plain_forms import UNSOUND_NODES
 from ntkit.extract.batch import Batch
@@ -29,6 +30,13 @@ def refusal(cause: str) -> NTKValueError:
     return NTKValueError(f"ntk: differentiable=True cannot give the whole gradient. {cause}")
 
 
+def failure(error: Exception, what: str) -> NTKError:
+    """Word an error from a backward pass that builds a graph, or from one through that graph."""
+    if ran_out_of_memory(error):
+        return backward_failure(error)
+    return refusal(f"{what} ({' '.join(str(error).split())}).")
+
+
 class Trace(NamedTuple):
     """Holds one run of the model, with its graph."""
 
@@ -36,6 +44,7 @@ class Trace(NamedTuple):
     sources: dict[Tensor, Tensor]  # The user's tensor behind each leaf that the output depends on.
     named: dict[str, list[Tensor]]  # Each parameter's leaves: its stand-in, and maybe itself.
     affected: dict[Any, None]  # The nodes that lead to a parameter, each after its operands.
+    user_code: list[Any]  # The custom Functions whose backward is to be differentiated.
     borrowed: set[Tensor]  # Leaves that are reached through the user's own graph.
     is_hooked: bool  # The model may have put a hook on a gradient.
 
@@ -76,8 +85,13 @@ class Tracer:
 
     def resumed(self, work: Callable[[], T]) -> T:
         """Call `work`, which runs backward passes. A checkpoint may call the model in them."""
-        with sdpa_kernel(SDPBackend.MATH):
-            return self.extractor.resumed(self.leaves, work, self.batches[0].device)
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                return self.extractor.resumed(self.leaves, work, self.batches[0].device)
+        except NTKError:
+            raise
+        except (RuntimeError, MemoryError) as error:
+            raise failure(error, "Autograd cannot differentiate the model twice") from error
 
     def pull(
         self, values: Sequence[Tensor], cotangents: Sequence[Tensor], leaves: Sequence[Tensor] = ()
@@ -91,11 +105,6 @@ class Tracer:
         try:
             outputs, given = zip(*live, strict=True)
             pulled = torch.autograd.grad(outputs, leaves, given, keep, allow_unused=True)
-        except (RuntimeError, MemoryError) as error:
-            if ran_out_of_memory(error):
-                raise backward_failure(error) from error
-            text = " ".join(str(error).split())
-            raise refusal(f"Autograd cannot differentiate the model twice ({text}).") from error
         finally:
             self.leaves.hooks_are_on = True
         pairs = zip(leaves, pulled, strict=True)
@@ -117,7 +126,7 @@ class Tracer:
     def _read(self, run: Run, inputs: dict[Tensor, tuple[str, Tensor]]) -> Trace:
         """Walk the graph. `inputs` has the name and the source of each input that requires grad."""
         leaves = self.leaves
-        trace, copies = Trace(run, {}, {}, {}, set(), leaves.hooked), []
+        trace, copies = Trace(run, {}, {}, {}, [], set(), leaves.hooked), []
         roots = [get_gradient_edge(run.output).node] if run.output.requires_grad else []
         for node, operands in (step for root in roots for step in operands_first(root)):
             if (leaf := getattr(node, "variable", None)) is not None and not operands:
@@ -136,6 +145,9 @@ class Tracer:
             below = [operand for operand, _ in operands if operand is not None]
             if any(operand in trace.affected for operand in below):
                 trace.affected[node] = None
+            is_custom = isinstance(node, BackwardCFunction) or "CppNode" in node.name()
+            if is_custom and (node in trace.affected or leaves.model_differentiates):
+                trace.user_code.append(node)
             if leaves.is_older(node):
                 trace.borrowed.update(one.variable for one in below if hasattr(one, "variable"))
             elif any(leaves.is_older(one) and one not in trace.affected for one in below):

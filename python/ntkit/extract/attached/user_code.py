@@ -6,7 +6,7 @@ see. So each custom Function's backward is called on a fixed cotangent, in runs 
 slightly moved tensors, and then on a slightly scaled cotangent.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,15 +15,14 @@ from torch.autograd.function import BackwardCFunction
 
 from ntkit.arrays import real_entries
 from ntkit.errors import NTKError
-from ntkit.extract.attached.trace import Tracer, refusal
-from ntkit.extract.graph.backward import flat_gradients, random_cotangent
+from ntkit.extract.attached.trace import Tracer, failure, refusal
+from ntkit.extract.graph.backward import random_cotangent
 from ntkit.extract.graph.walk import operands_first
 from ntkit.torch_internals import gradient_hooks, results_of, with_memory
 
 # The relative steps that are tried in turn, and the share of a derivative that may be unexplained.
 _STEPS = {torch.float64: (1e-6, 1e-8, 1e-4), torch.float32: (3e-4, 2e-5, 3e-3)}
 _TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-2}
-_HOOK = "A gradient hook"
 
 _Results = list[tuple[str, Tensor]]  # What a message calls each piece of code, and its flat result.
 
@@ -75,29 +74,33 @@ def _results(tracer: Tracer, scale: Tensor) -> _Results:
 
 def _each_result(tracer: Tracer, scale: Tensor) -> Iterator[tuple[str, Tensor]]:
     for trace in tracer.traces:
-        for node in trace.affected:
-            if isinstance(node, BackwardCFunction) or "CppNode" in node.name():
-                name = f"The backward of {node.name().removesuffix('Backward')}"
-                yield from ((name, flat) for flat in _backward(node, tracer, scale))
-        reached, output = list(trace.run.graph.reached.values()), trace.run.output
-        if reached and (trace.is_hooked or any(map(gradient_hooks, reached))):
-            cotangent = scale * random_cotangent(output)  # A hook runs only in a whole pass.
-            pulled = torch.autograd.grad(
-                output, reached, cotangent, create_graph=True, allow_unused=True
-            )
-            yield _HOOK, torch.cat(flat_gradients(reached, pulled))
+        for node in trace.user_code:
+            name = f"The backward of {node.name().removesuffix('Backward')}"
+            backward = node.apply if isinstance(node, BackwardCFunction) else node
+            yield from _called(name, backward, results_of(node), tracer, scale)
+        for name, leaves in trace.named.items():
+            for hook in gradient_hooks(leaves[0]):
+                yield from _called(
+                    f"The gradient hook of '{name}'", hook, leaves[:1], tracer, scale
+                )
+        if trace.is_hooked:  # A hook on any other value runs only in a whole pass.
+            pulled = trace.vjp(scale * random_cotangent(trace.run.output), trace.named)
+            yield from (("A gradient hook", flat) for flat in pulled.values())
 
 
-def _backward(node: Any, tracer: Tracer, scale: Tensor) -> list[Tensor]:
-    """Call a node's backward, and return its flat results, if it gives any."""
-    shapes = [
-        torch.empty(one.shape, dtype=one.dtype, device=one.device) for one in results_of(node)
-    ]
-    cotangents = [(scale * random_cotangent(like).to(scale)).to(like) for like in shapes]
-    with tracer.leaves:  # It may have saved the user's own tensor, which has not moved.
-        results = (node.apply if isinstance(node, BackwardCFunction) else node)(*cotangents)
+def _called(
+    name: str, backward: Callable[..., Any], values: Iterable[Any], tracer: Tracer, scale: Tensor
+) -> _Results:
+    """Call backward code with a cotangent for each of `values`, and return what it gives."""
+    likes = [torch.empty(one.shape, dtype=one.dtype, device=one.device) for one in values]
+    cotangents = [(scale * random_cotangent(like).to(scale)).to(like) for like in likes]
+    try:
+        with tracer.leaves:  # It may have saved the user's own tensor, which has not moved.
+            results = backward(*cotangents)
+    except Exception as error:
+        raise failure(error, f"{name} fails on tensors that require grad") from error
     given = results if isinstance(results, tuple | list) else [results]
-    return [real_entries(with_memory(one)) for one in given if isinstance(one, Tensor)]
+    return [(name, real_entries(with_memory(one))) for one in given if isinstance(one, Tensor)]
 
 
 def _require_slopes(

@@ -58,7 +58,7 @@ def capture(
     ownership = find_layouts(run)
     private = ownership.proven and run.dataflow is not None and run.dataflow.is_whole
     probe, is_settled = None, probed or not (len(output) and reached)
-    may_warn = bool(left_out) and selection.chosen is None  # That takes the probe's graph.
+    may_warn = bool(left_out) and selection.warns_of_others  # That takes the probe's graph.
     if not (is_settled or (private and not may_warn and is_proven(run, batch, runner))):
         probe = Probe(run, batch, ownership.layouts, independent)
     again = (lambda: runner.rows_afresh(batch)) if private and probe is None else None
