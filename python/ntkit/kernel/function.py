@@ -71,6 +71,8 @@ def ntk(
     Raises:
         NTKError: Naming the cause, before anything is written to `out`.
 
+    >>> import torch
+    >>> from ntkit import ntk
     >>> layer = torch.nn.Linear(1, 2)
     >>> ntk(layer, torch.tensor([[1.0], [2.0]]), outputs="trace").tolist()
     [[4.0, 6.0], [6.0, 10.0]]

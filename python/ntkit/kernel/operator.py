@@ -64,6 +64,8 @@ class Kernel:
         independent: False allows samples to interact, as under BatchNorm in training mode. It is
             then the exact kernel of this one batch.
 
+    >>> import torch
+    >>> from ntkit import Kernel
     >>> kernel = Kernel(torch.nn.Linear(1, 2), torch.tensor([[1.0], [2.0]]))
     >>> kernel.shape, float(kernel.trace())
     ((4, 4), 14.0)
@@ -159,6 +161,8 @@ class Kernel:
             The matrix; `out` if it is an array; or a read-only memory map of the file. Under
             `group=` it has this rank's rows, and all columns.
 
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
         >>> kernel.dense().tolist()
         [[2.0, 3.0], [3.0, 5.0]]
@@ -186,6 +190,8 @@ class Kernel:
             path: The file's exact name. An existing file stays until the new one is whole.
             progress: True or False for a bar, or a function that is told the share done.
 
+        >>> import torch
+        >>> from ntkit import Kernel, load
         >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -207,6 +213,8 @@ class Kernel:
         Returns:
             (rows, other's rows), in the wider of the two dtypes.
 
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> layer = torch.nn.Linear(1, 1)
         >>> train = Kernel(layer, torch.tensor([[1.0], [2.0]]))
         >>> Kernel(layer, torch.tensor([[3.0]])).cross(train).tolist()
@@ -245,6 +253,8 @@ class Kernel:
             kind and in the kernel's precision. For k vectors each has a first axis of k. A
             parameter that no row depends on gets zeros. Under `group=` every rank gets the sum.
 
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
         >>> kernel.vjp(torch.tensor([1.0, 10.0]))
         {'weight': tensor([[21.]]), 'bias': tensor([11.])}
@@ -264,6 +274,8 @@ class Kernel:
             (rows,) or (rows, k), of the tangents' kind and in the kernel's dtype. Under `group=`
             these are this rank's rows.
 
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
         >>> kernel.jvp({"weight": torch.tensor([[10.0]]), "bias": torch.tensor([1.0])})
         tensor([11., 21.])
@@ -276,6 +288,8 @@ class Kernel:
         Returns:
             (rows,). Under `group=` these are this rank's.
 
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
         >>> kernel.diagonal().tolist()
         [2.0, 5.0]
@@ -288,6 +302,8 @@ class Kernel:
         Returns:
             A tensor with no axes, or a NumPy scalar.
 
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
         >>> float(kernel.trace())
         7.0
@@ -306,6 +322,8 @@ class Kernel:
         Returns:
             The rows, along a last axis that follows those of the indices.
 
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
         >>> kernel.rows([-1]).tolist()
         [[3.0, 5.0]]
@@ -320,6 +338,8 @@ class Kernel:
         Returns:
             A `Kernel` for each layer's name, in the order of the forward pass.
 
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
         >>> list(Kernel(net, torch.ones(3, 1)).by_layer())
         ['0', '2']
@@ -336,6 +356,9 @@ class Kernel:
         Returns:
             A `scipy.sparse.linalg.LinearOperator` whose products are those of `@`.
 
+        >>> import torch
+        >>> import numpy as np
+        >>> from ntkit import Kernel
         >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
         >>> kernel.to_scipy().matvec(np.ones(2)).tolist()
         [5.0, 8.0]
@@ -433,6 +456,8 @@ def load(path: str | os.PathLike[str], *, device: torch.device | str | None = No
         A `Kernel` with no model. In `cross`, its parameters pair by name and shape.
 
     >>> import tempfile
+    >>> import torch
+    >>> from ntkit import Kernel, load
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]])).save(f"{folder}/K.ntk")
     ...     load(f"{folder}/K.ntk").dense().tolist()

@@ -36,6 +36,8 @@ def stack(kernels: Iterable[Kernel], weights: Sequence[float] | Array | None = N
         A `Kernel` in the widest of their dtypes, over all their parameters. Its results are NumPy
         arrays if those of all the kernels are.
 
+    >>> import torch
+    >>> from ntkit import Kernel, stack
     >>> layer = torch.nn.Linear(1, 1)
     >>> inside = Kernel(layer, torch.tensor([[1.0], [2.0]]))
     >>> edge = Kernel(layer, torch.tensor([[0.0]]))

@@ -75,15 +75,36 @@ def memorization(
     (f(θ + εδ) − f(θ)) / ε, where J δ = y.
 
     Args:
-        data: As for `scaling`. `input_dim` is by default 8.
-        samples: By default from half the width to twice the number of parameters, or to 2048.
-        widths: Of the hidden layers.
-        steps: Of Adam, whose rate starts at `learning_rate`.
-        newton_steps: The most of `GaussNewton`, which stops once the labels are fitted.
+        data: `gaussian`, `sphere` (of radius √input_dim), `grid`, or an array of points to draw on.
+        samples: The values of N. By default they run from half the width to twice the number of
+            parameters, or to 2048.
+        input_dim: The points' dimension. By default it is 8, or 2 for a grid.
+        widths: The widths of the hidden layers.
+        activations: The built-in activations to compare, by name.
+        s: Their frequency, by default as for `MLP`. Beside other activations, ReLU keeps s = 1.
+        init: How the weights are drawn: `siren`, `he`, `lecun` or `unit`, as for `MLP`.
+        bias: Whether layers have biases.
+        model: Your own module, or a function that builds one, in place of the built-in networks. A
+            function gets `input_dim` and `s` if it has arguments for them.
+        steps: The number of steps of Adam.
+        learning_rate: The rate that Adam starts with.
+        newton_steps: The most steps of `GaussNewton`, which stops once the labels are fitted.
+        seeds: How many times to repeat each run.
+        seed: The first seed. The others count up from it.
+        device: Where to work. By default that is a GPU, if there is one.
+        progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
+        cache: A mapping, such as a `shelve`, that keeps finished runs so that a study can resume.
 
     Returns:
-        A run for each activation, N and seed. `fit` holds the double-width module, for the first
-        activation and seed at the largest N that it memorises.
+        A `Study` with a run for each activation, N and seed. `summary["memorised"]` has, by
+        activation, the largest N that is fitted to 1% for every seed: `constructed`, `trained` by
+        Adam, and by `newton`. `fit` holds the double-width module, for the first activation and
+        seed at the largest N that it memorises.
+
+    >>> from ntkit.studies import memorization
+    >>> study = memorization(samples=[8, 200], widths=[8], steps=1, newton_steps=1, seeds=1)
+    >>> study.summary["parameters"], study.summary["memorised"]["cos"]["constructed"]
+    (81, 8)
     """
     population = Population.of("memorization", data, input_dim, 8)
     families = Families.of("memorization", activations, s, init, bias, model)

@@ -38,6 +38,8 @@ class GaussNewton(torch.optim.Optimizer):
             of the data first.
 
     >>> import ntkit
+    >>> import torch
+    >>> from ntkit import GaussNewton
     >>> net = ntkit.MLP([1, 32, 1], activation="sin", dtype=torch.float64)
     >>> x = ntkit.grid(12, dtype=torch.float64)
     >>> optimiser = GaussNewton(net.parameters())
@@ -109,6 +111,8 @@ class GaussNewton(torch.optim.Optimizer):
         Returns:
             The loss before the step, as a float64 tensor with no axes.
 
+        >>> import torch
+        >>> from ntkit import GaussNewton
         >>> rate = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
         >>> blocks = [(lambda t: rate * t - 3 * t, torch.tensor([1.0, 2.0]))]
         >>> float(GaussNewton([rate]).step(blocks)), round(rate.item(), 9)
