@@ -64,7 +64,10 @@ _ESSENTIAL = (
     *("_C._set_graph_executor_optimize", "_C._set_grad_enabled", "_C._InferenceMode"),
     *("nn.modules.module._global_forward_hooks", "nn.modules.module._global_forward_pre_hooks"),
     *("nn.modules.module._global_forward_hooks_always_called", "Tensor._version"),
-    *("autograd._get_sequence_nr", "_C._autograd._get_current_graph_task_keep_graph"),
+)
+# Only a kernel that is attached to autograd needs these.
+_TO_ATTACH = (
+    *("_C._autograd._get_sequence_nr", "_C._autograd._get_current_graph_task_keep_graph"),
     "_C._functorch.is_legacy_batchedtensor",
 )
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -78,7 +81,7 @@ EVERY_MODULES = frozenset(vars(nn.Module()))  # The attributes that torch itself
 
 
 @functools.cache
-def _missing_essentials() -> list[str]:
+def _missing_essentials(attached: bool = False) -> list[str]:
     def has(path: str) -> bool:
         try:
             return operator.attrgetter(path)(torch) is not None
@@ -86,12 +89,14 @@ def _missing_essentials() -> list[str]:
             return False
 
     absent = [f"nn.Module.{name}" for name in _OF_A_MODULE if not hasattr(nn.Module(), name)]
-    return [f"torch.{path}" for path in (*absent, *(p for p in _ESSENTIAL if not has(p)))]
+    absent += [path for path in (*_ESSENTIAL, *_TO_ATTACH * attached) if not has(path)]
+    return [f"torch.{path}" for path in absent]
 
 
-def require_essentials() -> None:
-    """Raise if this torch lacks something without which no model can be evaluated safely."""
-    if absent := _missing_essentials():
+def require_essentials(attached: bool = False) -> None:
+    """Raise if this torch lacks something without which no model can be evaluated safely, or no
+    kernel be `attached` to autograd."""
+    if absent := _missing_essentials(attached):
         raise NTKRuntimeError(
             f"ntk: torch {torch.__version__} has no {absent[0]}, which ntkit needs. Upgrade "
             "ntkit, or use an earlier torch."
@@ -102,7 +107,7 @@ def missing() -> list[str]:
     """Probe everything at once, and return the names that this torch lacks."""
     types = vars(torch._C._functions).values()
     nodes = [name for own in types if isinstance(own, type) for name in _lacks(own)]
-    return [*_missing_essentials(), *nodes, *[_NODE_RESULTS] * (not _nodes_have_results())]
+    return [*_missing_essentials(True), *nodes, *[_NODE_RESULTS] * (not _nodes_have_results())]
 
 
 def _lacks(node_type: type) -> list[str]:
@@ -220,7 +225,7 @@ def keeps_graph() -> bool:
 
 def next_node_number() -> int:
     """Return the number that this thread's next autograd node will have. They ascend."""
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
 def node_number(node: Any) -> int:

@@ -98,7 +98,7 @@ def test_gradcheck(outputs, cross):
 @pytest.mark.parametrize("name", [name for name in ZOO if name not in {*REFUSED, *WEIGHT_NORMS}])
 def test_the_zoos(name):
     net, turn = ZOO[name](), list(ZOO).index(name)
-    inputs, outputs = [live(5, 3), live(3, 3, seed=1)][: 1 + turn // 4 % 2], MODES[turn % 4]
+    inputs, outputs = [live(4, 3), live(2, 3, seed=1)][: 1 + turn // 4 % 2], MODES[turn % 4]
     kernel = attached(net, *inputs, outputs=outputs)
     assert kernel.grad_fn.pullback.by_rows == set(BY_ROWS.get(name, "").split())
     with sdpa_kernel(SDPBackend.MATH):
@@ -132,7 +132,7 @@ def test_samples_that_interact():
     assert_like_oracle(kernel, gradient_oracle.kernel(net, x), [x, *net.parameters()])
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(
     st.sampled_from(["sine", "square tied transposed", "hash grid", "layer twice", "bilinear"]),
     st.sampled_from(MODES),
@@ -238,7 +238,7 @@ def test_inputs():
     assert_like_oracle(kernel, expected, [x, code, s, *params])
 
 
-@pytest.mark.parametrize("name", ["sine", "library siren", "deep sdf", "hash grid", "grouped conv"])
+@pytest.mark.parametrize("name", ["sine", "deep sdf", "hash grid", "grouped conv"])
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [

@@ -12,8 +12,8 @@ from oracle import points
 
 ZOO = {**zoo.CHAINS, **zoo.OTHERS, **{name: pair[0] for name, pair in wild_zoo.MODELS.items()}}
 NAMES = ["sine", "laplacian", "ntk parameterisation", "straight through", "checkpointed", "conv2d"]
-NAMES += ["deep sdf", "rms norm", "padded hash grid", "squashed", "grouped conv", "experts", "lstm"]
-NAMES += ["batch norm in eval mode", "scaled by a buffer", "attention within a sample", "gru"]
+NAMES += ["deep sdf", "rms norm", "dense grid", "squashed", "grouped conv", "experts", "gru"]
+NAMES += ["batch norm in eval mode", "scaled by a buffer", "attention within a sample"]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -125,7 +125,7 @@ def _add_tile(
 def _add_sparse(term: Term, cotangent: Tensor, room: int, total: Tensor) -> None:
     """Add the gradient by the left side's values: K̄ J', read at their positions. Only positions
     that the right side uses get a column, so the cost does not grow with the table."""
-    ours, theirs = (side.features.expand_as(side.backprops) for side in term[:2])  # type: ignore[attr-defined]
+    ours, theirs = (side.features.expand_as(side.backprops) for side in term[:2])
     ascending = theirs.flatten().sort().values
     places, last = torch.searchsorted(ascending, theirs.flatten()), len(ascending) - 1
     wanted = torch.searchsorted(ascending, ours.contiguous()).clamp_(max=last)

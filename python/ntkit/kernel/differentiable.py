@@ -33,13 +33,14 @@ from ntkit.kernel.gram import Gram
 from ntkit.kernel.request import Request
 from ntkit.memory import chosen_budget, format_bytes, working_budget
 from ntkit.progress import ProgressOption
-from ntkit.torch_internals import is_batched, is_transformed, keeps_graph
+from ntkit.torch_internals import is_batched, is_transformed, keeps_graph, require_essentials
 
 _TANGENT_BYTES = 2**25  # Of the rows of K̄ J that are held at once.
 
 
 def require_attachable(inputs: Mapping[str, object], out: object) -> None:
     """Refuse the arguments and modes under which a result could not carry its graph."""
+    require_essentials(attached=True)
     name, x = next(iter(inputs.items()))
     if out is not None:
         raise NTKValueError(
@@ -74,7 +75,7 @@ def differentiable_kernel(request: Request, progress: ProgressOption) -> Tensor:
     given = (tensor for batch in request.batches for tensor in batch.tensors)
     if any(forward_ad.unpack_dual(one).tangent is not None for one in (*given, *sources)):
         raise refusal("The kernel has no forward-mode derivative. Use a backward pass.")
-    return _Kernel.apply(lambda: gram.dense(None, progress), pullback, *sources)  # type: ignore[no-untyped-call]
+    return _Kernel.apply(lambda: gram.dense(None, progress), pullback, *sources)
 
 
 def _over_budget(request: Request) -> NTKMemoryError:
@@ -183,7 +184,7 @@ class _Kernel(torch.autograd.Function):
         if not keeps_graph():
             del ctx.pullback
         if torch.is_grad_enabled():
-            gradients = _Final.apply(gradients, cotangent, *sources)  # type: ignore[no-untyped-call]
+            gradients = _Final.apply(gradients, cotangent, *sources)
         return None, None, *gradients
 
 

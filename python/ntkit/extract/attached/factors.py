@@ -144,7 +144,7 @@ def _backprops(output: Tensor, uses: Sequence[tuple[Site, Layout]]) -> list[Tens
         pulled = torch.autograd.grad(output, edges, cotangent, create_graph=True, allow_unused=True)
         by_output.append(pulled)
     made: dict[object, Tensor] = {}
-    results = []
+    results: list[Tensor] = []
     for (site, _), pulled in zip(uses, zip(*by_output, strict=True), strict=True):
         is_plain = isinstance(site.gain, int | float) and site.gain == 1
         key = (*map(id, pulled), site.shape, site.axes) if is_plain else len(results)
@@ -205,7 +205,7 @@ def _scale(site: Site, trace: Trace) -> Tensor | float | None:
     view's own is a number, even if it came from a tensor that requires grad."""
     node, scale = site.node.next_functions[site.operand][0], None
     while node is not site.view.origin.node and node.next_functions:
-        kind, operands = kind_of(type(node)), [one for one, _ in node.next_functions]
+        kind, operands = kind_of(node.__class__), [one for one, _ in node.next_functions]
         own = next(i for i, one in enumerate(operands) if one in trace.affected)
         if kind in ("Mul", "Div", "Neg"):
             factor = -1.0 if kind == "Neg" else other_operand(node, own)

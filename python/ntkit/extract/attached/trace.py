@@ -16,8 +16,7 @@ from ntkit.extract.attached.leaves import Leaves
 from ntkit.extract.attached.plain_forms import UNSOUND_NODES
 from ntkit.extract.batch import Batch
 from ntkit.extract.extractor import Extractor
-from ntkit.extract.graph.backward import backward_failure
-from ntkit.extract.graph.forward import ModelFailure, Run, Runner
+from ntkit.extract.graph.forward import ModelFailure, Run, Runner, backward_failure
 from ntkit.extract.graph.walk import operands_first
 from ntkit.jacobian.parts import summed
 from ntkit.memory import ran_out_of_memory
