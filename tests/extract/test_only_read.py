@@ -7,6 +7,7 @@ import random
 import signal
 import sys
 import threading
+import time
 import types
 from contextlib import contextmanager
 
@@ -117,7 +118,7 @@ def process_state():
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
 @pytest.mark.parametrize("kind", ["chain", "module", "function"])
-def test_ctrl_c_at_any_moment(kind):
+def test_ctrl_c_at_any_moment(kind, monkeypatch):
     def forward(m, x):
         m.last = m.a(x)
         return m.b(m.last.erf())
@@ -129,14 +130,20 @@ def test_ctrl_c_at_any_moment(kind):
         [*net.parameters()],
     )
     ntkit.ntk(model, x, dtype=F64)
-    before = process_state()
+    # Python itself drops an interrupt that lands in a finaliser, and tells this hook.
+    before, dropped = process_state(), []
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: dropped.append(report.exc_type))
     usual, moments = signal.signal(signal.SIGALRM, signal.default_int_handler), random.Random(0)
     try:
         for _ in range(300):
+            dropped.clear()
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.0005, 0.005))
-                while True:
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
                     ntkit.ntk(model, x, dtype=F64)
+                time.sleep(0.2)  # The signal may be on its way.
+                if KeyboardInterrupt in dropped:
+                    raise KeyboardInterrupt
             assert all(p is q for p, q in zip(own, net.parameters(), strict=True))
             assert not hasattr(net, "last") and torch.is_grad_enabled()
             assert process_state() == before
