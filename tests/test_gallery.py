@@ -81,7 +81,7 @@ def test_gauss_newton(example):
     errors = example("gauss_newton")["errors"]
     newton, adam = errors["Gauss-Newton"], errors["Adam"]
     assert (np.diff(np.maximum(newton, 1e-14)) <= 0).all()
-    assert newton[2] < 0.1 and newton[-1] < 1e-12 and 1e-5 < adam[-1] < 0.01
+    assert newton[4] < 1e-3 and newton[-1] < 1e-12 and 1e-5 < adam[-1] < 0.01
 
 
 def test_from_tutorial(example):

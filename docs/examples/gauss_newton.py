@@ -36,7 +36,8 @@ for name, own in errors.items():
     curves.loglog(range(1, len(own) + 1), own, label=name)
 curves.set(title="Relative error", xlabel="step")
 curves.legend(loc="lower right")
-for step, (axes, fit) in enumerate(zip(pictures, fits["Gauss-Newton"], strict=False), 1):
+for axes, step in zip(pictures, (1, 3, 5), strict=True):
+    fit = fits["Gauss-Newton"][step - 1]
     axes.imshow(fit.view(SIDE, SIDE).numpy(), cmap="gray", vmin=0, vmax=1)
     axes.set(title=f"Gauss-Newton, step {step}", xticks=[], yticks=[])
 figure.savefig("gauss_newton.png")
