@@ -18,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "MLP",
     "Estimate",
+    "GaussNewton",
     "Inputs",
     "Kernel",
     "NTKError",
@@ -37,6 +38,7 @@ __all__ = [
     "solve",
     "spectral_density",
     "spectrum",
+    "stack",
     "top_eigenpairs",
 ]
 
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from ntkit.backend.choice import backends
     from ntkit.kernel.function import ntk
     from ntkit.kernel.operator import Kernel, load
+    from ntkit.kernel.stacking import stack
     from ntkit.memory import memory_budget
     from ntkit.networks.coordinates import grid
     from ntkit.networks.expected import expected_ntk
@@ -58,11 +61,13 @@ if TYPE_CHECKING:
     from ntkit.solvers.smallest import condition_number, min_eigenvalue
     from ntkit.solvers.spectrum import Spectrum, spectrum
     from ntkit.solvers.top import top_eigenpairs
+    from ntkit.training.gauss_newton import GaussNewton
     from ntkit.training.prediction import predict
 else:
     # Names load on first use, so that the command line can answer before torch has loaded.
     _HOMES = {
         "Estimate": "solvers.floor",
+        "GaussNewton": "training.gauss_newton",
         "Inputs": "arrays",
         "Kernel": "kernel.operator",
         "MLP": "networks.mlp",
@@ -82,6 +87,7 @@ else:
         "solve": "solvers.linear",
         "spectral_density": "solvers.density",
         "spectrum": "solvers.spectrum",
+        "stack": "kernel.stacking",
         "top_eigenpairs": "solvers.top",
     }
 

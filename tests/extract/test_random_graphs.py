@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import gradient_oracle
 import ntkit
 import oracle
 from ntkit.extract.graph.reference import Reference
@@ -184,3 +185,19 @@ def test_a_random_graph_is_exact(seed, monkeypatch):
     parts = {name: j @ j.T for (name, _), j in zip(model.named_parameters(), blocks, strict=True)}
     assert_close(kernel.dense(), sum(parts.values()), 1e-11)
     assert all(not parts[name].any() for name, how in kernel.coverage.items() if how == "unused")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_random_graph_has_the_exact_gradient(seed, monkeypatch):
+    torch.manual_seed(seed)
+    model, draw = Program(seed), random.Random(seed)
+    inputs = [points(draw.choice([1, 2, WIDTH]), WIDTH, seed=i) for i in range(1 + seed % 2)]
+    tensors = [*(x.requires_grad_() for x in inputs), *model.parameters()]
+    outputs = draw.choice(["matrix", "trace", "diagonal", "full"])
+    kernel = ntkit.ntk(model, *inputs, outputs=outputs, differentiable=True)
+    assert not kernel.grad_fn.pullback.by_rows  # That would mend wrong factors, and so hide them.
+    # The second derivative of torch's own is partial.
+    monkeypatch.setattr(torch, "_weight_norm", lambda v, g: g * v / v.norm(dim=1, keepdim=True))
+    expected = gradient_oracle.kernel(model, *inputs, outputs=outputs)
+    both = (gradient_oracle.gradients(one, tensors) for one in (kernel, expected))
+    gradient_oracle.assert_same_gradients(*both, 1e-9)
