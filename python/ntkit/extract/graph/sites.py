@@ -52,6 +52,7 @@ class Site(NamedTuple):
     view: View
     shape: tuple[int, ...]  # Of the node's value.
     axes: tuple[int, ...]  # Those that the backprops run along. The others count the rows.
+    operand: int = 0  # Which of the node's the view is.
     features: Tensor | None = None  # (rows, in). None stands for ones, or for the patches.
     borrowed: bool = False  # The features may be the user's own memory, and change later.
     transposed: bool = False
@@ -60,7 +61,6 @@ class Site(NamedTuple):
     positions: Tensor | None = None
     weights: Tensor | None = None
     convolution: Convolution | None = None
-    operand: int = 0  # Which of the node's the view is.
 
     @property
     def needs_check(self) -> bool:
@@ -111,7 +111,7 @@ def read_site(
     view: View, node: Any, kind: str, operand: int, shape: tuple[int, ...]
 ) -> Site | None:
     """Return the site where `view` enters `node`, or None if its gradient has no factored form."""
-    site = Site(node, kind, view, shape, (), operand=operand)
+    site = Site(node, kind, view, shape, (), operand)
     if kind in PRODUCTS and operand >= PRODUCTS[kind][0][0]:
         return _product(site, kind, operand)
     if view.repeated:
