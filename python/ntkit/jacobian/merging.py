@@ -1,30 +1,60 @@
 """Reduces each parameter's parts to the cheapest few of one form.
 
 The derivatives of a model repeat many of its factors, and two outer products that share a factor
-are one. Finding which do takes many comparisons. They are decided on the first few rows, fetched
-to the host once, and then confirmed on all rows together, so a GPU is waited for twice.
+are one. Others have factors that are only combinations of one another, which `spans.py` reduces.
+Both are planned on a few rows, fetched to the host once, and then confirmed on all rows together,
+so a GPU is waited for twice.
 """
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ntkit.arrays import on_host
 from ntkit.jacobian.parts import Dense, Outer, Part, Projected, Reserve, Sparse, add_up
+from ntkit.jacobian.spans import Span, guess_spans, in_span, stacked_sides
 from ntkit.memory import allocate, chosen_budget
 
 SPARSE_COST = 16  # A sparse entry costs at least this many dense ones.
-_HEAD = 4  # Rows. Most pairs of factors differ within them.
+_FEW = 4  # Samples. Most pairs of factors differ within them.
+_EQUAL = 16  # Factors that are this many ε apart count as one.
 _WRITING_COST = 32  # Writing a number to new memory and reading it again, in multiply-adds.
+_RESTATING_COST = 128  # A span must save so many multiply-adds in each entry to be worth finding.
+_THIN = 4  # A matrix with no more rows or columns than this is too thin for a matrix product.
+_MOST_KEPT = 32  # Outer products of one use. Each takes a few calls of torch's to merge.
 _STACKED = 2**18  # Numbers in the factors that one batched product takes.
+
+
+class _Join(NamedTuple):
+    """Says that a use shares one side's factor with an earlier use, or else that it is zero."""
+
+    use: int
+    to: int | None
+    side: int
+
+
+class _Plan(NamedTuple):
+    joins: list[_Join]
+    span: Span | None  # If that costs less. The joins are then needed only if it does not hold.
 
 
 def worth_factoring(outers: int, rows: int, columns: int) -> bool:
     """Return whether so many outer products cost less than their sum. S of them make S² terms."""
     return outers == 1 or 0 < outers * outers * (rows + columns) <= rows * columns
+
+
+def worth_keeping(outers: int, rows: int, columns: int) -> bool:
+    """Return whether one of a weight's several uses should keep so many outer products, until they
+    have been merged with the others'. Writing each use out by itself would cost more."""
+    return 0 < outers <= _MOST_KEPT and outers * (rows + columns) <= 2 * rows * columns
 
 
 def worth_pairing(samples: int, outputs: int, positions: int, fan_in: int, fan_out: int) -> bool:
@@ -43,7 +73,7 @@ def consolidate(
 ) -> tuple[dict[int, tuple[Part, ...]], set[int]]:
     """Return each parameter's new parts, and the parameters that have no factored form."""
     alike = {key: outers for key, own in parts.items() if len(outers := _alike(own)) > 1}
-    merged = _merge_all({key: list(map(_upright, outers)) for key, outers in alike.items()})
+    merged = _merge_all({key: list(map(_upright, own)) for key, own in alike.items()}, reserve)
     unfactored = {
         key
         for key, own in parts.items()
@@ -68,7 +98,7 @@ def _cheapest(
         parts = (
             [dataclasses.replace(first, outers=merged)] if isinstance(first, Projected) else merged
         )
-        if worth_factoring(len(merged), *merged[0].matrix):
+        if len(merged) == 1 or _cost(merged) <= first.size:
             return tuple(parts)
     elif len(lookups) == len(parts):
         if sum(part.positions.shape[2] for part in lookups) * SPARSE_COST <= first.size:
@@ -77,22 +107,56 @@ def _cheapest(
     elif len(parts) == 1:
         return (first,)
     reserve(first.backprops.shape[1] * first.size)
-    if merged is None or isinstance(first, Projected):
-        return (Dense(add_up(parts)),)
-    return (Dense(_sum_of_products(merged)),)
+    return (Dense(_written_out(parts)),)
+
+
+def _cost(outers: Sequence[Outer], span: Span | None = None) -> float:
+    """Count the multiply-adds for an entry of K, from the outer products or from their `span`.
+    Features that are all on one side have a Gram that the outputs share."""
+    first, matrix = outers[0], outers[0].matrix
+    if span is None and any(outer.transposed != first.transposed for outer in outers):
+        return len(outers) ** 2 * sum(matrix)
+    side, count = span[:2] if span else (0 if first.transposed else 1, len(outers))
+    terms = count**2 * (matrix[side] / first.backprops.shape[1] + matrix[1 - side])
+    return terms + (_RESTATING_COST if span else 0)
+
+
+def _samples_at_a_time(like: Outer, products: int) -> int:
+    """Count the samples whose factors are stacked at once, if each has so many outer products."""
+    room = min(_STACKED if like.backprops.is_cpu else 64 * _STACKED, chosen_budget() / 128)
+    return max(int(room) // max(products * sum(like.matrix), 1), 1)
+
+
+def _written_out(parts: Sequence[Part]) -> Tensor:
+    outers = [part for part in parts if isinstance(part, Outer)]
+    if len(outers) < 2 or any(outer.matrix != outers[0].matrix for outer in outers):
+        return add_up(parts)
+    total = (_thin_sum if min(outers[0].matrix) <= _THIN else _sum_of_products)(outers)
+    for part in parts:
+        if not isinstance(part, Outer):
+            part.add_to(total)
+    return total
+
+
+def _thin_sum(outers: Sequence[Outer]) -> Tensor:
+    """Write out a sum of outer products of one shape, with the long side innermost on the way."""
+    g, (rows, columns) = outers[0].backprops, outers[0].matrix
+    total = g.new_zeros(*g.shape[:2], *sorted((rows, columns)))
+    for outer in outers:
+        short, long = outer.sides[:: 1 if rows <= columns else -1]
+        total.addcmul_(short.unsqueeze(3), long.unsqueeze(2))
+    return (total if rows <= columns else total.mT).flatten(2)
 
 
 def _sum_of_products(outers: Sequence[Outer]) -> Tensor:
     """Write out a sum of outer products of one shape, as one matrix product for each row of J."""
     g, (rows, columns) = outers[0].backprops, outers[0].matrix
     shape = *g.shape[:2], rows * columns
+    step = _samples_at_a_time(outers[0], g.shape[1] * len(outers))
     fresh = chosen_budget() == math.inf
     total = allocate(shape, g.dtype, g.device) if fresh else g.new_empty(shape)
-    room = min(_STACKED if g.is_cpu else 64 * _STACKED, chosen_budget() / 128)
-    step = max(int(room) // max(g.shape[1] * len(outers) * (rows + columns), 1), 1)
-    sides = [[outer.sides[i].expand(*g.shape[:2], -1) for outer in outers] for i in (0, 1)]
     for some in (slice(start, start + step) for start in range(0, len(g), step)):
-        down, along = (torch.stack([t[some] for t in own], 2).flatten(0, 1) for own in sides)
+        down, along = (side.flatten(0, 1) for side in stacked_sides(outers, some))
         torch.bmm(down.mT, along, out=total[some].view(len(down), rows, columns))
     return total
 
@@ -104,12 +168,10 @@ def _upright(outer: Outer) -> Outer:
     return outer
 
 
-def _merge_all(outers: dict[int, list[Outer]]) -> dict[int, tuple[Outer, ...]]:
-    fetched = iter(on_host([t[:_HEAD] for own in outers.values() for u in own for t in u.sides]))
-    heads = {
-        key: [outer.with_sides(next(fetched), next(fetched)) for outer in own]
-        for key, own in outers.items()
-    }
+def _merge_all(outers: dict[int, list[Outer]], reserve: Reserve) -> dict[int, tuple[Outer, ...]]:
+    outers = {key: own for key, own in outers.items() if own[0].backprops.numel() and own[0].size}
+    fetched = iter(on_host([side for own in outers.values() for side in _scattered_rows(own)]))
+    plans = {key: _plan(own, [next(fetched), next(fetched)]) for key, own in outers.items()}
     assumed: list[Tensor] = []
 
     def assume(claim: Tensor) -> bool:
@@ -118,37 +180,77 @@ def _merge_all(outers: dict[int, list[Outer]]) -> dict[int, tuple[Outer, ...]]:
         assumed.append(claim)
         return True
 
-    merged = {key: _merge(outers[key], heads[key], assume) for key in outers}
+    for key, (_, span) in plans.items():
+        if span is not None:
+            matrix, outputs = outers[key][0].matrix, outers[key][0].backprops.shape[1]
+            reserve(span.rank * (matrix[span.side] + outputs * matrix[1 - span.side]))
+    merged = {key: _merge(outers[key], plans[key], assume) for key in outers}
     if all(on_host(assumed)):
         return merged
-    return {key: _merge(outers[key], heads[key], bool) for key in outers}
+    return {key: _merge(outers[key], plans[key], bool) for key in outers}
 
 
-def _merge(
-    outers: list[Outer], heads: list[Outer], holds: Callable[[Tensor], bool]
-) -> tuple[Outer, ...]:
-    """Add up the outer products that share a factor, and drop those that are zero. `heads` are
-    their first rows, and `holds` decides a claim about all rows."""
-    kept: list[tuple[Outer, Outer]] = []
-    for outer, head in zip(outers, heads, strict=True):
-        sides = zip(head.sides, outer.sides, strict=True)
-        if kept and any(not first.any() and holds(~whole.any()) for first, whole in sides):
-            continue
-        for i, (other, other_head) in enumerate(kept):
-            shared = (
-                side
-                for side in ((0, 1) if other.transposed == outer.transposed else ())
-                if _same(other_head.sides[side], head.sides[side])
-                and holds(_same(other.sides[side], outer.sides[side]))
+def _scattered_rows(outers: Sequence[Outer]) -> list[Tensor]:
+    """Stack a few samples' factors. The first samples alone may all lie on the edge of a grid."""
+    step = max(len(outers[0].backprops) // _FEW, 1)
+    return stacked_sides(outers, slice(step // 3, _FEW * step, step))
+
+
+def _plan(outers: Sequence[Outer], few: list[Tensor]) -> _Plan:
+    """Decide how to merge, from a `few` samples' stacked factors."""
+    # Each factor is known by one weighted sum for each row. Adding factors adds those.
+    sides = [side.numpy().reshape(-1, *side.shape[2:]) for side in few]
+    kept: dict[int, list[Any]] = {}
+    joins: list[_Join] = []
+    with np.errstate(all="ignore"):
+        marks = [(side @ np.cos(np.arange(side.shape[2]) ** 2)).T.tolist() for side in sides]
+        sizes = [np.abs(side).sum(2).T.tolist() for side in sides]
+    allowed, size = _EQUAL * torch.finfo(few[0].dtype).eps, outers[0].size
+    for i, outer in enumerate(outers):
+        own = [marks[0][i], marks[1][i]]
+        zero = (_Join(i, None, side) for side in (0, 1) if kept and not any(sizes[side][i]))
+        equal = (
+            _Join(i, j, side)
+            for j, theirs in kept.items()
+            for side in ((0, 1) if outers[j].transposed == outer.transposed else ())
+            if all(
+                abs(a - b) <= allowed * length
+                for a, b, length in zip(own[side], theirs[side], sizes[side][i], strict=True)
             )
-            if (side := next(shared, None)) is not None:
-                kept[i] = _joined(other, outer, side), _joined(other_head, head, side)
+        )
+        if (join := next(chain(zero, equal), None)) is None:
+            kept[i] = own
+            if len(kept) > 1 and _cost([outers[j] for j in kept]) > size:
+                joins, kept = [], dict.fromkeys(range(len(outers)), own)  # To be written out.
                 break
         else:
-            kept.append((outer, head))
-            if not worth_factoring(len(kept), *outer.matrix):  # They will be written out anyway.
-                return tuple(outers)
-    return tuple(outer for outer, _ in kept)
+            joins.append(join)
+            if join.to is not None:
+                other = 1 - join.side
+                kept[join.to][other] = list(map(operator.add, kept[join.to][other], own[other]))
+    least = min(_cost([outers[j] for j in kept]), size)
+    if len(kept) == 1 or min(_cost(outers, Span(side, 1)) for side in (0, 1)) >= least:
+        return _Plan(joins, None)
+    spans = guess_spans(few, [outer.transposed for outer in outers])
+    better = [span for span in spans if span.rank < len(kept) and _cost(outers, span) < least]
+    return _Plan(joins, min(better, key=partial(_cost, outers), default=None))
+
+
+def _merge(outers: list[Outer], plan: _Plan, holds: Callable[[Tensor], bool]) -> tuple[Outer, ...]:
+    """Carry out as much of a plan as is true of all rows. `holds` decides a claim about them."""
+    if plan.span is not None:
+        step = _samples_at_a_time(outers[0], len(plan.span.used))
+        restated, is_equal = in_span(outers, plan.span, step)
+        if holds(is_equal):
+            return restated
+    kept = dict(enumerate(outers))
+    for i, to, side in plan.joins:
+        factor = outers[i].sides[side]
+        if holds(~factor.any() if to is None else _same(kept[to].sides[side], factor)):
+            del kept[i]
+            if to is not None:
+                kept[to] = _joined(kept[to], outers[i], side)
+    return tuple(kept.values())
 
 
 def _joined(one: Outer, other: Outer, shared: int) -> Outer:
@@ -158,5 +260,6 @@ def _joined(one: Outer, other: Outer, shared: int) -> Outer:
 
 def _same(one: Tensor, other: Tensor) -> Tensor:
     """Return whether they agree in every row, to the rounding that a factor has anyway."""
-    allowed = 16 * torch.finfo(one.dtype).eps
-    return ((one - other).norm(dim=2) <= allowed * one.norm(dim=2)).all()
+    allowed, norm = _EQUAL * torch.finfo(one.dtype).eps, torch.linalg.vector_norm
+    close: Tensor = norm(one - other, dim=2) <= allowed * norm(one, dim=2)
+    return close.all()

@@ -49,6 +49,20 @@ class Terms(NamedTuple):
                 fused += (_of_output(term, output) for output in range(outputs))
         return Terms(fused, [_of_output(term, a) for term in self.sparse for a in range(outputs)])
 
+    def on_diagonal(self) -> list[Term]:
+        """Return fewer fused terms with the same diagonal, where a term equals its mirror image."""
+        terms: list[Term] = []
+        unpaired: dict[tuple[float, ...], int] = {}
+        for term in self.fused:
+            left, right = (tuple(map(id, side)) for side in (term.left, term.right))
+            if (i := unpaired.pop((*right, *left, term.offset), None)) is None:
+                unpaired[(*left, *right, term.offset)] = len(terms)
+                terms.append(term)
+            else:
+                doubled = term.left._replace(features=2 * term.left.features)
+                terms[i] = Term(doubled, term.right, 2 * term.offset)
+        return terms
+
     def of_rows(self, samples: Tensor, outputs: Tensor) -> "Terms":
         """Return the terms of the given rows, each of which becomes a sample with one output."""
 

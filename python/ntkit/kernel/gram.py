@@ -181,7 +181,7 @@ class Gram:
         terms = self.terms(left, right)
         add_sparse_diagonal(terms.sparse, out)
         room = _CPU_BLOCK if out.is_cpu else _ACCELERATOR_BLOCK
-        for term in terms.fused:
+        for term in terms.on_diagonal():
             step = max(room // max(*(t.shape[1] * t.shape[2] for t in term.left), 1), 1)
             for rows in (slice(start, start + step) for start in range(0, len(out), step)):
                 ((ours, theirs, offset),) = select_block([term], rows, rows)

@@ -128,6 +128,9 @@ def _operand_axis(
         return axis_order(node, kind, rank)[axis]
     if kind in _CUTS:  # A piece that is as long as the whole is the whole.
         return axis
+    if kind == "Diagonal":  # It takes two axes away, and puts their diagonal last.
+        taken = {saved_index(node, name) % rank for name in ("dim1", "dim2")}
+        return [*(i for i in range(rank) if i not in taken), None][axis]
     if kind in _ALONG or kind in _REMOVE or kind in _ADD:
         named = saved_index(node, "dim")
         along = {

@@ -1,8 +1,8 @@
 """Runs backward passes that stop at the sites, and so need not form a parameter's gradient."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ Summation: TypeAlias = Callable[[Site, Tensor], Tensor]
 # After so many bytes of sums and of feature maps, what a spent graph has freed goes back to the
 # system. glibc would keep it, and seldom use it again.
 _RETURN_AFTER = 2**25
+_NARROW = 8  # A product is narrow if it has this many times as many features as values.
 
 
 def pull_back(
@@ -39,16 +40,33 @@ def pull_back(
 def _or_zeros(site: Site, gradient: Tensor | None, cotangent: Tensor) -> Tensor:
     if gradient is not None:
         return gradient
-    return torch.zeros(site.shape, dtype=results_of(site.node)[0].dtype, device=cotangent.device)
+    return cotangent.new_zeros((), dtype=results_of(site.node)[0].dtype).expand(site.shape)
+
+
+def _bottlenecks(run: Run) -> set[Any]:
+    """Return narrow products, at which it costs little to see whether a gradient is all zero."""
+    sites = (site for site in run.graph.sites if site.node in run.graph.above_sites)
+    return {site.node for site in sites if site.width * _NARROW <= (site.fan_in or 0)}
+
+
+def _drop_zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """Autograd skips whatever lies behind a gradient of None."""
+    return tuple(one if one is not None and one.any() else None for one in gradients)
 
 
 def _pull_and_sum(
-    run: Run, cotangent: Tensor, sums: Mapping[int, Summation], private: bool, last: bool
+    run: Run,
+    cotangent: Tensor,
+    sums: Mapping[int, Summation],
+    private: bool,
+    last: bool,
+    pruned: Collection[Any],
 ) -> list[Tensor]:
     """Run one vjp. Return each site's sum if it is in `sums`, and otherwise its backprops.
 
     A `private` graph may be given hooks, so that each gradient is summed as soon as it exists, and
-    then freed. Its `last` pass frees the graph on the way, too.
+    then freed. Its `last` pass frees the graph on the way, too. A gradient of zero goes no further
+    than a node in `pruned`.
     """
     keep_to_budget()
     sites, results, handles = run.graph.sites, dict[int, Tensor](), []
@@ -70,6 +88,7 @@ def _pull_and_sum(
     late = [i for i in range(len(sites)) if i not in early]
     try:
         handles += [sites[i].node.register_prehook(partial(take, i)) for i in sorted(early)]
+        handles += [node.register_prehook(_drop_zeros) for node in pruned]
         targets = [GradientEdge(sites[i].node, 0) for i in late]
         gradients = list(differentiate(run.output, targets, cotangent, keep=not last))
     finally:
@@ -126,11 +145,16 @@ def output_backprops(
     holds no node of the user's. If `spend`, it cannot be used afterwards.
     """
 
+    # An equation of a system leaves out most derivatives. On a GPU, finding that out would wait.
+    may_prune = run.output.is_cpu and bool(run.graph.steps) and not run.graph.has_user_code
+
     def one_pass(output: int) -> tuple[Tensor, list[Tensor]]:
         cotangent = torch.zeros_like(run.output)
         cotangent[:, output].fill_(1)
         last = spend and output == cotangent.shape[1] - 1
-        return cotangent, _pull_and_sum(run, cotangent, sums, private, last)
+        # The first pass must be whole, to show which sites have the same backprops in every pass.
+        pruned = _bottlenecks(run) if output and may_prune else ()
+        return cotangent, _pull_and_sum(run, cotangent, sums, private, last, pruned)
 
     def memory(p: Tensor) -> object:
         return p.data_ptr(), p.shape, p.stride() if p.shape[1] > 1 else p.stride(0)

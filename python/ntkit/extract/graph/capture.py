@@ -1,6 +1,7 @@
 """The steps that take a model's autograd graph to its factors, in order."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -17,10 +18,11 @@ from ntkit.extract.graph.independence import Probe, is_proven
 from ntkit.extract.graph.ownership import Ownership, find_layouts, settle
 from ntkit.extract.graph.reference import Reference
 from ntkit.extract.graph.site_parts import site_parts, summation, upright
+from ntkit.extract.graph.walk import leaves_behind
 from ntkit.extract.meter import Meter
 from ntkit.extract.selection import Found, Selection
 from ntkit.jacobian.merging import consolidate
-from ntkit.jacobian.parts import Dense, Part
+from ntkit.jacobian.parts import Dense
 
 # For each value at a site, the graph holds about this many numbers, and a backward pass one more.
 _HELD_PER_VALUE = 3
@@ -68,7 +70,7 @@ def capture(
     if probe is not None:
         second = probe.check(runner)
         if may_warn:
-            _warn_left_out(left_out, runner.read(second, second).graph.left_out, selection)
+            _warn_left_out(left_out, leaves_behind(second), selection)
         del second
     if attached is not None:
         rerun = (lambda samples: runner.rows(batch.slice(samples))) if independent else None
@@ -125,21 +127,22 @@ def _from_sites(
         return {}, graph.reached, run.output if graph.reached else None
 
     unsure, wanted, sums = set[int](), {}, {}
+    uses = Counter(site.view.origin for site in graph.sites)
+    alone = [uses[site.view.origin] == 1 for site in graph.sites]
     proven = proven and not any(dtype.is_complex for dtype in graph.dtypes)
     for i, layout in enumerate(layouts):
         leaves = graph.sites[i].view.origin.leaves.keys()
         unsure.update(leaves if graph.sites[i].needs_check or not proven else ())
         if layout is not None and not leaves <= uncovered:
             wanted[i] = layout
-            if chosen := summation(graph.sites[i], layout, run.output.shape[1], meter):
+            if chosen := summation(graph.sites[i], layout, alone[i], run.output.shape[1], meter):
                 sums[i], graph.sites[i] = chosen, upright(graph.sites[i])
                 carrier.explicit.update(leaves if graph.sites[i].convolution else ())
     spend = again is not None and bool(sums) and not (uncovered or unsure)
     backprops = output_backprops(run, sums, meter, again is not None, spend)
     for i, layout in wanted.items():
         site, rows = upright(graph.sites[i]), backprops[i]
-        parts: list[Part] = [Dense(rows)] if i in sums else site_parts(site, layout, rows, meter)
-        for part in parts:
+        for part in [Dense(rows)] if i in sums else site_parts(site, layout, alone[i], rows, meter):
             carrier.add(site.view, part)
             if site.convolution and not part.factored():
                 carrier.explicit.update(site.view.origin.leaves)

@@ -11,7 +11,7 @@ from ntkit.extract.graph.ownership import Layout
 from ntkit.extract.graph.sites import Site
 from ntkit.extract.graph.views import View, long_shape
 from ntkit.extract.meter import Meter
-from ntkit.jacobian.merging import worth_factoring, worth_pairing
+from ntkit.jacobian.merging import worth_factoring, worth_keeping, worth_pairing
 from ntkit.jacobian.parts import Dense, Outer, Part, Positional, Sparse
 from ntkit.torch_internals import results_of
 
@@ -35,15 +35,25 @@ def _is_paired(site: Site, layout: Layout, outputs: int, meter: Meter) -> bool:
     return worth_pairing(layout.samples, outputs, layout.repeats, site.fan_in, site.width)
 
 
-def summation(site: Site, layout: Layout, outputs: int, meter: Meter) -> Summation | None:
+def _is_factored(site: Site, layout: Layout, alone: bool) -> bool:
+    if site.fan_in is None:
+        return False
+    sizes = layout.repeats, site.fan_in, site.width
+    return worth_factoring(*sizes) or (not (alone or site.convolution) and worth_keeping(*sizes))
+
+
+def summation(
+    site: Site, layout: Layout, alone: bool, outputs: int, meter: Meter
+) -> Summation | None:
     """Choose the form of a site's parts. If writing each sample's gradient out costs least, reserve
-    that for one output and return the function that does it. Otherwise the rows are kept."""
+    that for one output and return the function that does it. Otherwise the rows are kept. A site
+    is `alone` if its value has no other."""
     size, fan_in = site.width * (site.fan_in or 1), site.fan_in
     if site.positions is not None or not (math.prod(site.view.shape) and site.rows):
         return None
     if layout.repeats == 1 and layout.table is None:
         return None
-    if fan_in is not None and worth_factoring(layout.repeats, fan_in, site.width):
+    if _is_factored(site, layout, alone):
         return None
     if results_of(site.node)[0].dtype != meter.dtype:  # It is complex, or more precise.
         return None
@@ -73,7 +83,9 @@ def _sum_products(layout: Layout, meter: Meter, site: Site, gradient: Tensor) ->
     return out
 
 
-def site_parts(site: Site, layout: Layout, backprops: Tensor, meter: Meter) -> list[Part]:
+def site_parts(
+    site: Site, layout: Layout, alone: bool, backprops: Tensor, meter: Meter
+) -> list[Part]:
     """Return the parts of the site's view. `backprops` is (rows, outputs, out)."""
     plain = layout.repeats == 1 and layout.table is None
     if site.positions is not None:
@@ -91,7 +103,7 @@ def site_parts(site: Site, layout: Layout, backprops: Tensor, meter: Meter) -> l
         return [Dense(backprops if plain else layout.split(backprops).sum(1))]
 
     fan_in, outputs = site.fan_in, backprops.shape[1]
-    factored = worth_factoring(layout.repeats, fan_in, site.width)
+    factored = _is_factored(site, layout, alone)
     if not factored and _is_paired(site, layout, outputs, meter):
         meter.reserve(outputs * fan_in * site.width)  # It may yet be written out.
         f = layout.split(at_precision(site.lent_features(), meter.dtype))

@@ -148,10 +148,21 @@ def _walk(
 
 def depends_on(tensor: Tensor, selected: Callable[[Tensor], bool]) -> bool:
     """Return whether any selected leaf lies behind the tensor."""
+    return any(map(selected, leaves_behind(tensor)))
+
+
+def leaves_behind(tensor: Tensor) -> list[Tensor]:
+    """List the leaves that a backward pass from the tensor would reach."""
     if tensor.grad_fn is None:
-        return tensor.requires_grad and selected(tensor)
-    nodes = (node for node, _ in _operands_first(tensor.grad_fn))
-    return any(kind_of(n.__class__) == "AccumulateGrad" and selected(n.variable) for n in nodes)
+        return [tensor] if tensor.requires_grad else []
+    nodes: list[Any] = [tensor.grad_fn]
+    seen = {None, *nodes}
+    for node in nodes:
+        for operand, _ in node.next_functions:
+            if operand not in seen:
+                seen.add(operand)
+                nodes.append(operand)
+    return [node.variable for node in nodes if kind_of(node.__class__) == "AccumulateGrad"]
 
 
 def _needs_no_data(
