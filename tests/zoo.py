@@ -35,6 +35,20 @@ def laplacian(net, x):
     return sum(derivative(slope[:, i], x)[:, i] for i in range(x.shape[1]))
 
 
+def navier_stokes(net, x):
+    """The residuals of steady flow in a plane, whose fields are (u, v, p)."""
+    x = x.clone().requires_grad_()
+    fields = net(x)
+    u, v, p = (derivative(field, x) for field in fields.T)
+    momentum = [
+        (fields[:, :2] * slope).sum(1)
+        + p[:, i]
+        - (derivative(slope[:, 0], x)[:, 0] + derivative(slope[:, 1], x)[:, 1]) / 40
+        for i, slope in enumerate((u, v))
+    ]
+    return torch.stack([*momentum, u[:, 0] + v[:, 1]], 1)
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -10,6 +10,7 @@ from torch import nn
 
 import ntkit
 import oracle
+import wild_zoo
 import zoo
 from ntkit.jacobian.parts import Dense, Outer, Positional
 from ntkit.kernel.request import Request
@@ -115,3 +116,20 @@ def test_convolutions(layer, side, dtype):
     x = points(3, 8, side, side, dtype=dtype)
     expected = oracle.kernel(copy.deepcopy(net).double(), x.double())
     assert_close(ntkit.ntk(net, x), expected, 1e-12 if dtype == torch.float64 else 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(3, 4, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2)), (7, 5)),
+        (lambda: nn.Conv1d(3, 4, 3, padding=2), (9,)),
+        (lambda: nn.Conv3d(3, 4, 2), (3, 4, 3)),
+    ],
+)
+def test_many_small_images(layer, shape):
+    def forward(m, x):
+        return m.norm(m.layer(x).flatten(2)).tanh().mean(2)[:, :2]
+
+    net = wild_zoo.shaken(zoo.Net(forward, layer=layer(), norm=nn.BatchNorm1d(4))).eval()
+    x = points(17, 3, *shape)
+    assert_close(ntkit.ntk(copy.deepcopy(net).float(), x.float()), oracle.kernel(net, x), 2e-5)

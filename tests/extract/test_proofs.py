@@ -77,6 +77,27 @@ def test_a_residual_needs_no_pass_to_find_its_samples(checks):
     assert checks == {"independence"}
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_nor_does_the_trace_of_a_hessian(checks):
+    net, x = wild_zoo.mlp(), points(3, 3)
+
+    def residual(x):
+        return torch.vmap(torch.func.hessian(net))(x).diagonal(dim1=-2, dim2=-1).sum(-1)
+
+    expected = oracle.kernel(residual, x, parameters=[*net.parameters()])
+    assert_close(ntkit.ntk(residual, x), expected)
+    assert checks == {"independence"}
+
+
+@pytest.mark.parametrize(
+    ("dropped", "made"), [(lambda h: h[:, 0], set()), (lambda h: h.mean(0), {"independence"})]
+)
+def test_a_dropped_view_keeps_the_proof_and_a_dropped_result_does_not(dropped, made, checks):
+    net, x = zoo.two_layers(lambda m, x: (dropped(h := m.a(x).erf()), m.b(h))[1]), points(6, 3)
+    assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+    assert checks == made
+
+
 def _hidden(h):
     return h - 1e-10 * h.detach().mean(0)
 
@@ -285,6 +306,7 @@ ON_AXES = [
     lambda h, i, j: torch.cat(h.split(2, i)[::-1], i),
     lambda h, i, j: h.flatten(0, 1).softmax(i % 2).view(h.shape),
     lambda h, i, j: h.flatten(1, 2).softmax(i % 2).view(h.shape),
+    lambda h, i, j: h * h.diagonal(0, i, j if (i - j) % 3 else i - 1).unsqueeze(j),
     lambda h, i, j: h @ h.transpose(i, j),
     lambda h, i, j: functional.layer_norm(h, h.shape[i:]),
     lambda h, i, j: functional.pad(h, [0, 0] * (2 - i) + [1, -1]),

@@ -65,6 +65,10 @@ MODELS = {
     "residual": lambda depth: zoo.Net(
         lambda m, x: zoo.laplacian(m.net, x), net=stack(depth, nn.Tanh)
     ),
+    "system": lambda depth: zoo.Net(
+        lambda m, x: zoo.navier_stokes(lambda x: m.net(x)[:, :3], x[:, :2]),
+        net=nn.Sequential(nn.Linear(2, 3), stack(depth, nn.Tanh)[:-1]),
+    ),
     "tables": lambda depth: zoo.Net(
         _looked_up, tables=nn.ModuleList(nn.Embedding(80, 2) for _ in range(depth))
     ),

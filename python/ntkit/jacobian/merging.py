@@ -30,6 +30,8 @@ _WRITING_COST = 32  # Writing a number to new memory and reading it again, in mu
 _RESTATING_COST = 128  # A span must save so many multiply-adds in each entry to be worth finding.
 _THIN = 4  # A matrix with no more rows or columns than this is too thin for a matrix product.
 _MOST_KEPT = 32  # Outer products of one use. Each takes a few calls of torch's to merge.
+_PAGE, _LINE = 4096, 64  # Bytes.
+_MANY = 256  # With fewer rows, spacing them costs more in writing than it saves in the kernel.
 _STACKED = 2**18  # Numbers in the factors that one batched product takes.
 
 
@@ -66,6 +68,18 @@ def worth_pairing(samples: int, outputs: int, positions: int, fan_in: int, fan_o
     # The factors; then that Gram, its sum and the identity; and one sample's pairs of positions.
     held = positions * (fan_in + outputs * fan_out) + outputs**2 * (3 * samples + positions**2)
     return paired < written and held < size
+
+
+def spaced_rows(
+    rows: int, size: int, like: Tensor, empty: Callable[[tuple[int, int]], Tensor]
+) -> Tensor:
+    """Allocate rows of gradients by `empty`. Rows that lay a whole number of pages apart would
+    compete for the same few lines of a CPU's cache, so those are a line further apart."""
+    if not like.is_cpu or rows < _MANY or size * like.element_size() % _PAGE:
+        return empty((rows, size))
+    spaced = empty((rows, size + _LINE // like.element_size()))
+    spaced[:, size:] = 0
+    return spaced[:, :size]
 
 
 def consolidate(
@@ -151,10 +165,13 @@ def _thin_sum(outers: Sequence[Outer]) -> Tensor:
 def _sum_of_products(outers: Sequence[Outer]) -> Tensor:
     """Write out a sum of outer products of one shape, as one matrix product for each row of J."""
     g, (rows, columns) = outers[0].backprops, outers[0].matrix
-    shape = *g.shape[:2], rows * columns
     step = _samples_at_a_time(outers[0], g.shape[1] * len(outers))
-    fresh = chosen_budget() == math.inf
-    total = allocate(shape, g.dtype, g.device) if fresh else g.new_empty(shape)
+    fresh = partial(allocate, dtype=g.dtype, device=g.device)
+    empty = fresh if chosen_budget() == math.inf else g.new_empty
+    if g.shape[1] == 1:
+        total = spaced_rows(len(g), rows * columns, g, empty).unsqueeze(1)
+    else:  # A product reads all of a sample's outputs as one row.
+        total = empty((*g.shape[:2], rows * columns))
     for some in (slice(start, start + step) for start in range(0, len(g), step)):
         down, along = (side.flatten(0, 1) for side in stacked_sides(outers, some))
         torch.bmm(down.mT, along, out=total[some].view(len(down), rows, columns))

@@ -19,11 +19,16 @@ from ntkit.jacobian.parts import (
     Sparse,
     add_up,
     along_rows,
+    summed,
     unit_rows,
 )
 from ntkit.jacobian.protocol import Held, Jacobian
 from ntkit.jacobian.terms import Side, Term, Terms
 from ntkit.memory import require_memory
+
+# A backend's tiles are mostly padding for so few rows, which matters if they are so long.
+_FEW_ROWS, _LONG = 16, 2**16
+_RUN = 512
 
 
 def partners_of(left: Jacobian, right: Jacobian) -> dict[str, str]:
@@ -60,6 +65,7 @@ class _Sum:
         self._dtype, self._terms = dtype, Terms([], [])
         self._plain: list[tuple[Tensor, Tensor]] = []  # Each stands for G G'ᵀ.
         self._entries: Tensor | None = None  # A summand that has been computed here already.
+        self._of_long_rows: list[Tensor] = []  # More of those, in float64.
 
     def add(self, ours: Sequence[Part], theirs: Sequence[Part]) -> bool:
         """A parameter's parts are all alike, so only the first pair can fail."""
@@ -67,7 +73,13 @@ class _Sum:
         return rule is not None and all(rule(self, *pair) for pair in product(ours, theirs))
 
     def dense(self, one: Dense, other: Dense) -> bool:
-        self._plain.append((one.backprops, other.backprops))
+        left, right = one.backprops, other.backprops
+        few = all(0 < t.shape[0] * t.shape[1] <= _FEW_ROWS for t in (left, right))
+        if few and left.is_cpu and one.size >= _LONG and left.dtype == right.dtype == self._dtype:
+            with ordinary_torch(left.device):
+                self._of_long_rows.append(_in_runs(left, right))
+        else:
+            self._plain.append((left, right))
         return True
 
     def sparse(self, one: Sparse, other: Sparse) -> bool:
@@ -119,10 +131,13 @@ class _Sum:
                 by_right[id(right)] = by_right[id(right)][0].to(self._dtype) + left, right
             else:
                 by_right[id(right)] = left, right
-        if self._entries is not None:  # A matrix is its own Gram with the identity.
-            left = self._entries.flatten(2)
+        entries = [] if self._entries is None else [self._entries]
+        if self._of_long_rows:
+            entries.append(summed(self._of_long_rows).to(self._dtype))
+        if entries:  # A matrix is its own Gram with the identity.
+            left = summed(entries).flatten(2)
             identity = torch.eye(left.shape[2], dtype=left.dtype, device=left.device)
-            by_right[id(identity)] = left, identity.unflatten(0, self._entries.shape[2:])
+            by_right[id(identity)] = left, identity.unflatten(0, entries[0].shape[2:])
         for left, right in by_right.values():
             fused.append(Term(Side(left[:, :1, :0], left), Side(right[:, :1, :0], right), 1.0))
         return self._terms
@@ -155,6 +170,17 @@ def _over_positions(one: Positional, other: Positional, dtype: torch.dtype) -> T
         if one is other:
             total[:n, :, n] = total[n, :, :n].permute(1, 2, 0)
     return total
+
+
+def _in_runs(left: Tensor, right: Tensor) -> Tensor:
+    """Return the Gram of a few long rows, (samples, outputs, samples', outputs'). Short runs of
+    their entries are multiplied, and the runs are added in float64."""
+    whole = left.shape[2] // _RUN * _RUN
+    rows = left.flatten(0, 1), right.flatten(0, 1)
+    ours, theirs = (t[:, :whole].unflatten(1, (-1, _RUN)).transpose(0, 1) for t in rows)
+    total = torch.bmm(ours, theirs.mT).sum(0, dtype=torch.float64)
+    total += rows[0][:, whole:] @ rows[1][:, whole:].T
+    return total.view(*left.shape[:2], *right.shape[:2])
 
 
 def _as_column(part: Part) -> Outer:

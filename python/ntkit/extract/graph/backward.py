@@ -77,7 +77,7 @@ def _pull_and_sum(
         site, gradient = sites[i], _or_zeros(sites[i], gradients[0], cotangent)
         results[i] = sums[i](site, with_memory(gradient)) if i in sums else site.backprops(gradient)
         if last and i in sums:
-            sites[i] = site._replace(features=None, gain=1.0, convolution=None)
+            sites[i] = site._replace(features=None, gain=1.0, convolution=None, by_image=None)
             written += results[i].nbytes + (gradient.nbytes if site.convolution else 0)
             if written > _RETURN_AFTER and gradient.is_cpu:
                 written = 0
@@ -170,7 +170,7 @@ def output_backprops(
     for key, site in sites.items():
         own = at_precision(with_memory(first[site]), meter.dtype).unsqueeze(1)
         if outputs == 1:
-            stacked[key] = own.contiguous()
+            stacked[key] = own if site in sums else own.contiguous()
         else:
             stacked[key] = meter.empty((len(own), outputs, own.shape[2]), own.dtype)
             stacked[key][:, :1] = own

@@ -11,6 +11,9 @@ from torch.nn.grad import conv2d_weight
 from ntkit.extract.meter import Meter
 from ntkit.torch_internals import saved
 
+# Patches are gathered by an index for so many images, with lines and patches no larger than these.
+_WORTH_AN_INDEX, _SHORT, _MOST_PLACES = 16, 16, 2**16
+
 
 class Convolution(NamedTuple):
     """Holds a convolution's input and settings."""
@@ -43,23 +46,34 @@ class Convolution(NamedTuple):
         entries, positions = math.prod(self.weight_shape[1:]), math.prod(patches.shape[-rank:])
         return patches.reshape(len(patches), entries, positions).mT
 
+    def _places(self) -> Tensor:
+        """Number one image's entries from 1, and return its patches, flat. Padding is 0."""
+        shape = self.images.shape[1:]
+        numbers = torch.arange(1, shape.numel() + 1, device=self.images.device).view(1, *shape)
+        return self._replace(images=numbers).patches().flatten()
+
     def by_image(self, gradient: Tensor, out: Tensor, meter: Meter) -> None:
         """Write each image's gradient of the weight to `out`, (images, the weight's size), given
         that of the convolution's value."""
         width, positions = self.weight_shape[0], math.prod(gradient.shape[2:])
+        native = gradient.is_cpu and gradient.dtype == torch.float32  # Torch has fast loops for it.
         # oneDNN needs no patches, which pays where they would be larger than the result.
         direct = (
-            gradient.is_cpu
-            and gradient.dtype == torch.float32
+            native
             and gradient.ndim == 4
             and torch.backends.mkldnn.is_available()
             and torch.backends.mkldnn.enabled
-            and positions >= 2 * width
+            and positions >= 4 * width
             and min(self.weight_shape[1:]) > 1
             and self.weight_shape[1] >= 8
         )
         unfolded = positions * math.prod(self.weight_shape[1:])
-        at_a_time = meter.samples_at_a_time(self.images[0].numel() if direct else unfolded)
+        # Unfolding copies an image line by line, which is slow if the lines are short.
+        small = gradient.shape[-1] <= _SHORT and unfolded <= _MOST_PLACES
+        gathered = native and small and math.prod(self.weight_shape[2:]) > 1 and not direct
+        places = self._places() if gathered and len(out) >= _WORTH_AN_INDEX else None
+        each = self.images[0].numel() + gradient[0].numel() if direct else unfolded
+        at_a_time = meter.samples_at_a_time(2 * each)
         for images in (slice(i, i + at_a_time) for i in range(0, len(out), at_a_time)):
             own, to = gradient[images], out[images]
             if direct:  # The images are the groups of one convolution.
@@ -68,5 +82,10 @@ class Convolution(NamedTuple):
                 settings = self.strides, self.paddings, self.dilations, len(to)
                 pulled = conv2d_weight(x, shape, own, *settings)
                 to.copy_(pulled.reshape(to.shape))
+                continue
+            if places is None:
+                patches = self.patches(images)
             else:
-                torch.bmm(own.flatten(2), self.patches(images), out=to.view(len(to), width, -1))
+                entries = functional.pad(self.images[images].flatten(1), (1, 0))
+                patches = entries.index_select(1, places).view(len(to), positions, -1)
+            torch.bmm(own.flatten(2), patches, out=to.view(len(to), width, -1))

@@ -18,7 +18,7 @@ from torch.nn import functional
 from ntkit.extract.batch import Batch
 from ntkit.extract.graph.axes import Edge
 from ntkit.extract.stand_ins import StandIns
-from ntkit.torch_internals import is_transformed, writes_to
+from ntkit.torch_internals import base_of, is_transformed, writes_to
 
 T = TypeVar("T")
 _SHARED, _LOOSE, _ATTACHED = range(3)
@@ -165,7 +165,10 @@ class Dataflow:
             tensors.append((value, known or _SHARED))
         elif kind in (tuple, list, torch.Size, slice):
             for item in (value.start, value.stop, value.step) if kind is slice else value:
-                self._read(item, tensors, written)
+                if type(item) in _PLAIN_TYPES:  # Most are, and a call for each takes time.
+                    self._log.append(item)
+                else:
+                    self._read(item, tensors, written)
         else:
             raise _Unknown
 
@@ -200,7 +203,8 @@ class Dataflow:
             self._mark(one, kind)
             if kind == _ATTACHED and _LOOSE in classes:
                 self._entries.append(((one.grad_fn, one.output_nr), math.prod(one.shape[1:])))
-        if _ATTACHED in classes:
+        # A view that is dropped, such as an unused pooled output, has computed nothing.
+        if _ATTACHED in classes and (in_place or not _are_views(results, given[0][0])):
             self._made.append([(one.grad_fn, one.output_nr) for one in results])
 
     def _keeps_rows(
@@ -231,6 +235,11 @@ class Dataflow:
 def _is_in_place(func: Any) -> bool:
     name = getattr(func, "__name__", "_")
     return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+
+
+def _are_views(results: list[Tensor], of: Tensor) -> bool:
+    base = of if (own := base_of(of)) is None else own
+    return all(base_of(one) is base for one in results)
 
 
 def _may_change_unseen(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from ntkit.extract.graph.ownership import Layout
 from ntkit.extract.graph.sites import Site
 from ntkit.extract.graph.views import View, long_shape
 from ntkit.extract.meter import Meter
-from ntkit.jacobian.merging import worth_factoring, worth_keeping, worth_pairing
+from ntkit.jacobian.merging import spaced_rows, worth_factoring, worth_keeping, worth_pairing
 from ntkit.jacobian.parts import Dense, Outer, Part, Positional, Sparse
 from ntkit.torch_internals import results_of
 
@@ -66,13 +66,16 @@ def summation(
 def _sum_rows(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Tensor:
     rows = [axis for axis in range(len(site.shape)) if axis not in site.axes]
     if layout.table is None and layout.outer == 1 and site.shape[rows[0]] == layout.samples:
+        if site.by_image is not None:
+            return site.by_image(gradient)
         return site.gained(gradient).sum(rows[1:]).movedim(rows[0], 0).reshape(layout.samples, -1)
     return layout.split(site.backprops(gradient)).sum(1)
 
 
 def _sum_products(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Tensor:
     samples, convolution = layout.samples, site.convolution
-    out = meter.empty((samples, site.width * (site.fan_in or 1)), meter.dtype)
+    size = site.width * (site.fan_in or 1)
+    out = spaced_rows(samples, size, gradient, lambda shape: meter.empty(shape, meter.dtype))
     if convolution and layout.table is None and (layout.outer, len(gradient)) == (1, samples):
         convolution.by_image(gradient, out, meter)
         return out

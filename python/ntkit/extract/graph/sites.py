@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +61,8 @@ class Site(NamedTuple):
     positions: Tensor | None = None
     weights: Tensor | None = None
     convolution: Convolution | None = None
+    # It gives the backprops summed over each image, (images, out), with no temporary.
+    by_image: Callable[[Tensor], Tensor] | None = None
 
     @property
     def needs_check(self) -> bool:
@@ -219,7 +222,20 @@ def _normalisation(site: Site, kind: str, operand: int) -> Site | None:
         rows = x if kind in BATCH_NORMS else x.reshape(len(inverse), -1)
         return (rows - mean).mul_(inverse).reshape(shape).mul_(gradient)
 
+    if kind in BATCH_NORMS and x.is_cpu and x.is_contiguous() and mean.dtype == x.dtype:
+        site = site._replace(by_image=partial(_gain_by_image, x, mean, inverse))
     return site._replace(gain=gain)
+
+
+def _gain_by_image(x: Tensor, mean: Tensor, inverse: Tensor, gradient: Tensor) -> Tensor:
+    """Differentiate a batch normalisation that has a channel for each one of each image."""
+    shape = 1, x.shape[0] * x.shape[1], -1
+    statistics = (t.flatten().repeat(len(x)) for t in (mean, inverse))
+    pulled: Tensor = torch.ops.aten.native_batch_norm_backward(
+        *(gradient.contiguous().view(shape), x.view(shape), x.new_ones(shape[1]), None, None),
+        *(*statistics, True, 0.0, [False, True, False]),
+    )[1]
+    return pulled.view(x.shape[:2])
 
 
 def _convolution(site: Site) -> Site | None:
