@@ -173,6 +173,15 @@ def test_a_row_outside_the_span_is_noticed_at_any_scale(scale):
         assert _merged(outers)[1] < 32 * torch.finfo(torch.float32).eps
 
 
+def test_uses_that_agree_only_in_the_first_outputs():
+    def forward(m, x):
+        h, g = x @ m.w, x.sin() @ m.w
+        return torch.cat([(h + g).sin()[:, :8], (h * g)[:, :2]], 1)
+
+    net, x = zoo.Net(forward, w=(40, 40)), points(5, 40)
+    assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+
+
 def test_rows_that_are_spaced_apart(tmp_path):
     def forward(m, x):
         return m.b((m.a(x.view(-1, 5, 1)).sin() @ m.w).tanh()).mean(1)

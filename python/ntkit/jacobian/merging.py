@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from ntkit.memory import allocate, chosen_budget
 
 SPARSE_COST = 16  # A sparse entry costs at least this many dense ones.
 _FEW = 4  # Samples. Most pairs of factors differ within them.
+_FEW_OUTPUTS = 8  # Only so many are looked at.
+_MOST_PRODUCTS = 128  # Of a sample. More come from a long sequence, whose span is not small.
 _EQUAL = 16  # Factors that are this many ε apart count as one.
 _WRITING_COST = 32  # Writing a number to new memory and reading it again, in multiply-adds.
 _RESTATING_COST = 128  # A span must save so many multiply-adds in each entry to be worth finding.
@@ -32,7 +34,7 @@ _THIN = 4  # A matrix with no more rows or columns than this is too thin for a m
 _MOST_KEPT = 32  # Outer products of one use. Each takes a few calls of torch's to merge.
 _PAGE, _LINE = 4096, 64  # Bytes.
 _MANY = 256  # With fewer rows, spacing them costs more in writing than it saves in the kernel.
-_STACKED = 2**18  # Numbers in the factors that one batched product takes.
+_STACKED = 2**19  # Numbers in the factors that one batched product takes.
 
 
 class _Join(NamedTuple):
@@ -137,7 +139,7 @@ def _cost(outers: Sequence[Outer], span: Span | None = None) -> float:
 
 def _samples_at_a_time(like: Outer, products: int) -> int:
     """Count the samples whose factors are stacked at once, if each has so many outer products."""
-    room = min(_STACKED if like.backprops.is_cpu else 64 * _STACKED, chosen_budget() / 128)
+    room = min(_STACKED if like.backprops.is_cpu else 32 * _STACKED, chosen_budget() / 128)
     return max(int(room) // max(products * sum(like.matrix), 1), 1)
 
 
@@ -210,14 +212,32 @@ def _merge_all(outers: dict[int, list[Outer]], reserve: Reserve) -> dict[int, tu
 def _scattered_rows(outers: Sequence[Outer]) -> list[Tensor]:
     """Stack a few samples' factors. The first samples alone may all lie on the edge of a grid."""
     step = max(len(outers[0].backprops) // _FEW, 1)
-    return stacked_sides(outers, slice(step // 3, _FEW * step, step))
+    return stacked_sides(outers, slice(step // 3, _FEW * step, step), _FEW_OUTPUTS)
 
 
 def _plan(outers: Sequence[Outer], few: list[Tensor]) -> _Plan:
     """Decide how to merge, from a `few` samples' stacked factors."""
+    joins = _find_joins(outers, few)
+    gone = {join.use for join in joins}
+    kept = [outer for i, outer in enumerate(outers) if i not in gone]
+    least, outputs = min(_cost(kept), outers[0].size), outers[0].backprops.shape[1]
+    if (
+        len(kept) == 1
+        or outputs > _FEW_OUTPUTS
+        or outputs * len(outers) > _MOST_PRODUCTS
+        or min(_cost(outers, Span(side, 1)) for side in (0, 1)) >= least
+    ):
+        return _Plan(joins, None)
+    spans = guess_spans(few, [outer.transposed for outer in outers])
+    better = [span for span in spans if span.rank < len(kept) and _cost(outers, span) < least]
+    return _Plan(joins, min(better, key=partial(_cost, outers), default=None))
+
+
+def _find_joins(outers: Sequence[Outer], few: list[Tensor]) -> list[_Join]:
+    """List the uses that seem to share a factor or to be zero, unless too many others are left."""
     # Each factor is known by one weighted sum for each row. Adding factors adds those.
     sides = [side.numpy().reshape(-1, *side.shape[2:]) for side in few]
-    kept: dict[int, list[Any]] = {}
+    kept: dict[int, list[list[float]]] = {}
     joins: list[_Join] = []
     with np.errstate(all="ignore"):
         marks = [(side @ np.cos(np.arange(side.shape[2]) ** 2)).T.tolist() for side in sides]
@@ -238,19 +258,13 @@ def _plan(outers: Sequence[Outer], few: list[Tensor]) -> _Plan:
         if (join := next(chain(zero, equal), None)) is None:
             kept[i] = own
             if len(kept) > 1 and _cost([outers[j] for j in kept]) > size:
-                joins, kept = [], dict.fromkeys(range(len(outers)), own)  # To be written out.
-                break
+                return []
         else:
             joins.append(join)
             if join.to is not None:
                 other = 1 - join.side
                 kept[join.to][other] = list(map(operator.add, kept[join.to][other], own[other]))
-    least = min(_cost([outers[j] for j in kept]), size)
-    if len(kept) == 1 or min(_cost(outers, Span(side, 1)) for side in (0, 1)) >= least:
-        return _Plan(joins, None)
-    spans = guess_spans(few, [outer.transposed for outer in outers])
-    better = [span for span in spans if span.rank < len(kept) and _cost(outers, span) < least]
-    return _Plan(joins, min(better, key=partial(_cost, outers), default=None))
+    return joins
 
 
 def _merge(outers: list[Outer], plan: _Plan, holds: Callable[[Tensor], bool]) -> tuple[Outer, ...]:

@@ -25,11 +25,14 @@ class Span(NamedTuple):
     used: tuple[tuple[int, int], ...] = ()  # Each output and use whose product is not zero.
 
 
-def stacked_sides(outers: Sequence[Outer], samples: slice) -> list[Tensor]:
-    """Copy each side's factors into one tensor, (samples, outputs, uses, width)."""
-    outputs = outers[0].backprops.shape[1]
+def stacked_sides(outers: Sequence[Outer], samples: slice, most: int | None = None) -> list[Tensor]:
+    """Copy each side's factors into one tensor, (samples, outputs, uses, width). `most` limits the
+    outputs."""
+    outputs = outers[0].backprops[:, :most].shape[1]
     sides = zip(*(outer.sides for outer in outers), strict=True)
-    return [torch.stack([t[samples].expand(-1, outputs, -1) for t in own], 2) for own in sides]
+    return [
+        torch.stack([t[samples, :most].expand(-1, outputs, -1) for t in own], 2) for own in sides
+    ]
 
 
 def guess_spans(sides: Sequence[Tensor], transposed: Sequence[bool]) -> list[Span]:
@@ -44,8 +47,10 @@ def guess_spans(sides: Sequence[Tensor], transposed: Sequence[bool]) -> list[Spa
         if seen[side][a][use]
     )
     noise, spans = _NOISE * torch.finfo(total.dtype).eps, []
+    places = [a * len(transposed) + use for a, use in used]
     for i, side in enumerate(sides if used else ()):
         weighted = (side * (sizes[1 - i] / total)).nan_to_num_(0, 0, 0).flatten(1, 2)
+        weighted = weighted if len(places) == weighted.shape[1] else weighted[:, places]
         rank = int((torch.linalg.svdvals(weighted) > noise).sum(1).max())
         spans.append(Span(i, max(rank, 1), used))
     return spans
