@@ -10,7 +10,8 @@ from PIL import Image
 import ntkit
 
 SIDE = 32
-photo = Image.open(files("ntkit") / "io/data/camera.png").resize((SIDE, SIDE))  # Or your own.
+PATH = files("ntkit") / "io/data/camera.png"  # Or a picture of your own.
+photo = Image.open(PATH).convert("L").resize((SIDE, SIDE))
 x = ntkit.grid(SIDE, SIDE, dtype=torch.float64)
 y = torch.tensor(np.array(photo) / 255).reshape(-1, 1)
 fits = {"Gauss-Newton": [], "Adam": []}  # The network's output after each step.

@@ -8,7 +8,8 @@ from PIL import Image
 
 import ntkit
 
-photo = np.array(Image.open(files("ntkit") / "io/data/camera.png")) / 255  # Or your own, in grey.
+PATH = files("ntkit") / "io/data/camera.png"  # Or a picture of your own.
+photo = np.array(Image.open(PATH).convert("L")) / 255
 x, y = ntkit.grid(*photo.shape), (photo - photo.mean()).ravel()
 
 figure, (decay, energy) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")

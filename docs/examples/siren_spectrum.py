@@ -10,7 +10,8 @@ from PIL import Image
 import ntkit
 
 SIDE = 32
-photo = Image.open(files("ntkit") / "io/data/camera.png").resize((SIDE, SIDE))  # Or your own.
+PATH = files("ntkit") / "io/data/camera.png"  # Or a picture of your own.
+photo = Image.open(PATH).convert("L").resize((SIDE, SIDE))
 y = torch.tensor(np.array(photo) / 255, dtype=torch.float32).reshape(-1, 1)
 x, y = ntkit.grid(SIDE, SIDE), y - y.mean()
 net = ntkit.MLP([2, 64, 64, 64, 1], activation="sin", s=10.0)

@@ -4,14 +4,18 @@ A wide network, trained on some pixels, predicts the others as kernel regression
 That prediction's error is a function of K, and K is a function of s.
 """
 
+from importlib.resources import files
+
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 import ntkit
-from ntkit.io.images import SAMPLE, read_image, resized
 
 SIDE = 20
-PIXELS = torch.from_numpy(resized(read_image(SAMPLE)[0], (SIDE, SIDE))).flatten()
+PATH = files("ntkit") / "io/data/camera.png"  # Or a picture of your own.
+PIXELS = torch.tensor(np.array(Image.open(PATH).convert("L").resize((SIDE, SIDE))) / 255).flatten()
 PIXELS = (PIXELS - PIXELS.mean()) / PIXELS.std()
 X = ntkit.grid(SIDE, SIDE, dtype=torch.float64)
 SEEN = (torch.arange(SIDE)[:, None] + torch.arange(SIDE)).flatten() % 2 == 0  # A chessboard.
