@@ -9,13 +9,20 @@ export NTKIT_REQUIRE_NATIVE ?= 1
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test lint format bench bench-peers gpu-check release-check clean
+.PHONY: demo test test-all lint format bench bench-peers gpu-check release-check clean
 
 demo: .venv/.built
 	$(BIN)/ntkit spectrum --out ntkit-spectrum
 
+# OpenMP's idle threads spin by default, which takes the cores from the other test processes.
+PYTEST = PATH="$(CURDIR)/$(BIN):$$PATH" OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
+    --numprocesses auto --maxprocesses 4 --dist loadfile
+
 test: .venv/.built .venv/.tools
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: .venv/.built .venv/.tools
+	$(PYTEST) $(ARGS)
 
 bench: .venv/.built
 	$(BIN)/python benchmarks/run.py $(ARGS)
