@@ -16,6 +16,8 @@ from ntkit.jacobian.terms import Side, Term
 from oracle import points
 from products import random_terms
 
+pytestmark = pytest.mark.slow
+
 POLICIES = ["f32-split", "f32-fma", "f64-m16n8k4", "f64-m8n8k4", "f64-fma", "f32-fma64"]
 VARIANTS = [(name, 90) for name in POLICIES] + [("f32-fma", 75), ("f64-fma", 75)]
 

@@ -9,6 +9,8 @@ import pytest
 from ntkit.backend.cuda import gpu
 from tools import ROOT, lacking, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def check():

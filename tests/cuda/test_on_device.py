@@ -8,6 +8,8 @@ from torch.utils import backend_registration
 
 from tools import ROOT, lacking, run
 
+pytestmark = pytest.mark.slow
+
 FILES = sorted(path.name for path in (ROOT / "tests/on_device").glob("test_*.py"))
 
 

@@ -9,6 +9,8 @@ import pytest
 import ntkit
 from tools import ROOT, need, run
 
+pytestmark = pytest.mark.slow
+
 x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86-64"
 )
