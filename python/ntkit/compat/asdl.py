@@ -46,6 +46,8 @@ def empirical_class_wise_direct_ntk(
 ) -> Tensor:
     """Compute the empirical NTK of each output with itself.
 
+    `empirical_class_wise_hadamard_ntk` is another name for this function.
+
     Args:
         model: A module that gives O outputs for each sample. Its trainable parameters count.
         x1: N samples.

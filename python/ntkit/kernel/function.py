@@ -39,16 +39,18 @@ def ntk(
 
     Args:
         model: A module, or any function from a batch to a tensor with one row per sample. Axes
-            after the first are flattened into O outputs, and (1, N, O) is also taken. Of a tuple or
-            a list, the first item counts. The model is only read.
+            after the first are flattened into O outputs, except that (1, N, O) counts as N samples.
+            If it returns a tuple or a list, the first item counts. The model is only read.
         x1: N samples, as a tensor or a NumPy array of any real dtype; a dict of them, which the
             model gets as its one argument; or `Inputs`, for a model that takes several.
         x2: M samples. None means x1, at half the cost and with an exactly symmetric result.
-        outputs: `matrix` (N·O, M·O), sample-major; `trace` (N, M), a sum over outputs;
-            `diagonal` (N, M, O); or `full` (N, M, O, O).
+        outputs: How the O outputs are laid out. `matrix` is (N·O, M·O), with each sample's outputs
+            together. `trace` is (N, M), a sum over the outputs. `diagonal` is (N, M, O), and `full`
+            is (N, M, O, O).
         params: The tensors to differentiate by, or a dict of them by name. By default, every
             trainable `nn.Parameter` that the output depends on.
-        dtype: The precision of the sums and the result. By default, the model's.
+        dtype: The precision of the sums and the result, float32 or float64. By default it is the
+            model's, whatever x1's is, or float32 for a half-precision module.
         factor_dtype: The precision at which the model is evaluated. By default, `dtype`.
         out: A tensor or array of the result's shape and dtype, to write to and return. For a
             model on a GPU it may be on the host, and larger than the GPU's memory. Or the path of a
@@ -69,7 +71,8 @@ def ntk(
         tensor. With `out`, that array, or the file's memory map.
 
     Raises:
-        NTKError: Naming the cause, before anything is written to `out`.
+        NTKError: If an argument is bad, or the model has no kernel that can be computed exactly, as
+            with active Dropout. It names the cause, and nothing has been written to `out`.
 
     >>> import torch
     >>> from ntkit import ntk

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 class Kernel:
     """Holds a model's kernel on x as a square operator, in memory linear in the samples.
 
+    It keeps the factors, which are each layer's inputs and the gradients by its preactivations.
     It is a snapshot: later changes to the model or to x do not alter it. Results are tensors, or
     NumPy arrays if x holds no tensor. Every solver takes a `Kernel`, and `stack` joins several.
 
@@ -56,7 +57,7 @@ class Kernel:
             and sums over the outputs.
         params: The tensors to differentiate by, or a dict of them by name. By default, every
             trainable `nn.Parameter` that the output depends on.
-        dtype: The precision of sums and results. By default, the model's.
+        dtype: The precision of sums and results. By default it is the model's, whatever x's is.
         factor_dtype: The precision at which the model is evaluated. By default, `dtype`.
         backend: `auto`, `cpu` or `cuda` (native), or `torch` (portable tiles on any device).
         group: A torch.distributed process group, in which every rank holds the same model and
@@ -140,10 +141,15 @@ class Kernel:
 
     @property
     def coverage(self) -> dict[str, str]:
-        """For each parameter's name: `fused`; `explicit` (its gradients are written out, as they
-        have no factored form); `unused` (the output does not depend on it); or `frozen` (it does
-        not require grad, or `params` leaves it out).
+        """A dict that says, under each parameter's name, how it enters the kernel.
 
+        - `fused`: Its share comes from its layer's factors, which is the fast way.
+        - `explicit`: Its gradients are written out, as they have no factored form.
+        - `unused`: The output does not depend on it.
+        - `frozen`: It does not require grad, or `params` leaves it out.
+
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> Kernel(torch.nn.Linear(1, 1), torch.ones(2, 1)).coverage
         {'weight': 'fused', 'bias': 'fused'}
         """
@@ -377,8 +383,10 @@ class Kernel:
             v: (rows,) or (rows, k). Under `group=` these are this rank's rows.
 
         Returns:
-            An array of v's shape and kind, in the kernel's dtype.
+            An array of v's shape, in the kernel's dtype. It is a tensor if v is one.
 
+        >>> import torch
+        >>> from ntkit import Kernel
         >>> kernel = Kernel(torch.nn.Linear(1, 1), torch.tensor([[1.0], [2.0]]))
         >>> (kernel @ torch.ones(2)).tolist()
         [5.0, 8.0]
@@ -406,6 +414,7 @@ class Kernel:
         return like(result, v)
 
     def __rmatmul__(self, v: Array) -> Any:
+        """Compute v K, for v of shape (rows,) or (k, rows). It costs the same as `kernel @ v`."""
         ranks = self._gram.left.ranks
         with ranks.together():
             given = as_tensor(v, "Kernel", "v")

@@ -79,9 +79,10 @@ def spectral_density(
 ) -> Density:
     """Estimate the number of eigenvalues in each of `bins` log-spaced bins, with error bars.
 
-    It costs about `probes` × `steps` products; where all eigenvalues cost less, the counts are
-    exact. For a large `Kernel`, the landmark columns of `spectrum` count the top, and bound the
-    rest by the trace that is left. Quadrature fills in below them, and sees the bottom poorly.
+    The method is stochastic Lanczos quadrature, in about `probes` × `steps` products with the
+    kernel. If finding every eigenvalue costs less, it does that, and the counts are exact. For a
+    large `Kernel` it also uses the landmark columns of `spectrum`, which narrow the error bars at
+    the top. At the bottom of the spectrum the bars can be as large as the counts.
 
     Args:
         kernel: A `Kernel` or a positive semidefinite matrix.

@@ -46,7 +46,7 @@ def solve(
     seed: int = 0,
     progress: ProgressOption = None,
 ) -> Solution:
-    """Solve (K + ridge I) α = y, for a vector or a block of columns. Nothing is added to `ridge`.
+    """Solve (K + ridge I) α = y, for a vector or a block of columns, with no hidden jitter.
 
     It works in float64. It factorises K, or the parameters' JᵀJ if that is smaller. If neither
     fits in the memory budget, or where that may be quicker, it uses conjugate gradients with a
@@ -64,7 +64,8 @@ def solve(
         progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
 
     Returns:
-        A named tuple of the `solution`, shaped like y; its relative `residual`; and `converged`.
+        A named tuple of the `solution`, shaped like y and in the kernel's dtype; its relative
+        `residual`; and whether it has `converged`.
 
     Raises:
         NTKError: If the system is singular, naming the cause.

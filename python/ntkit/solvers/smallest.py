@@ -45,8 +45,8 @@ def min_eigenvalue(
         progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.
 
     Returns:
-        An `Estimate`, with `value`, `lower`, `upper`, `resolved` and `reason`. The value lies at
-        the upper end of the tolerance's width.
+        An `Estimate`, with `value`, `lower`, `upper`, `resolved` and `reason`. The value is found
+        from above, so it lies nearer `upper` than `lower`, unless rounding sets the width.
 
     >>> import torch
     >>> from ntkit import min_eigenvalue

@@ -40,7 +40,8 @@ class Spectrum:
     Attributes:
         values: The k largest eigenvalues, descending, in float64.
         lower, upper: Bounds on each true eigenvalue, rounding included, of shape (k,).
-        vectors: The orthonormal eigenvectors of the first values, as columns.
+        vectors: The orthonormal eigenvectors of the largest values, as columns. There are as many
+            as `ntkit.spectrum` was asked for, which by default is none.
         remainder: The part of the trace that `values` leave out.
         energy: The share of the targets' squared norm along each eigenvector, of shape (k,). It is
             None if no targets were given.
@@ -208,8 +209,9 @@ def spectrum(
     Args:
         kernel: A `Kernel`, or a positive semidefinite matrix, which takes the dense route.
         k: How many values. None means all that are not zero by rank, and needs an exact route.
-        targets: (rows,), or (rows, c) for c signals whose energies add up. For a `Kernel` of N
-            samples with O outputs they may also be (N, O). They are not centred.
+        targets: A signal to compare with the eigenvectors, for `energy` and `alignment`. It is
+            (rows,), or (rows, c) for c signals whose energies add up. For a `Kernel` of N samples
+            with O outputs it may also be (N, O). It is not centred.
         vectors: How many eigenvectors to return, at most k.
         seed: The seed of the landmarks, and of the random vectors that bound their error.
         progress: True or False for a bar, or a function that gets the fraction done, as for `ntk`.

@@ -94,10 +94,10 @@ def frequency(
 
     Returns:
         A `Study` with a run for each activation, s and seed. `summary["recommended"]` has, by
-        activation, `s`, its `predicted_error` and `trial_error`, and the kernel's own choice
-        `kernel_s`. With `train` it also has the `trained_error` of `s`, and `best_trained_s` with
-        `best_trained_error`. A run's `trial_error` is that of its last trial, or NaN, and its
-        `trial_steps` counts the steps of all its trials.
+        activation, `s`, its `predicted_error`, and the kernel's own choice `kernel_s`. With trials
+        it also has the `trial_error` of `s`. With `train` it has the `trained_error` of `s`, and
+        `best_trained_s` with `best_trained_error`. `summary["power"]` is the signal's power at each
+        frequency of `summary["cycles"]`, which counts whole waves across the points' extent.
 
     >>> import torch
     >>> from ntkit.studies import frequency

@@ -98,8 +98,10 @@ def memorization(
     Returns:
         A `Study` with a run for each activation, N and seed. `summary["memorised"]` has, by
         activation, the largest N that is fitted to 1% for every seed: `constructed`, `trained` by
-        Adam, and by `newton`. `fit` holds the double-width module, for the first activation and
-        seed at the largest N that it memorises.
+        Adam, and by `newton`, or None if there is none. The summary also has the number of
+        `parameters`, that number over the outputs as `capacity`, and the widest layer's `width`.
+        `fit` holds the double-width module, for the first activation and seed at the largest N that
+        it memorises, and `summary["fit"]` says which run that is.
 
     >>> from ntkit.studies import memorization
     >>> study = memorization(samples=[8, 200], widths=[8], steps=1, newton_steps=1, seeds=1)

@@ -52,7 +52,8 @@ class Study:
     Attributes:
         name: The study's name, such as "scaling".
         settings: Its arguments, with the defaults filled in.
-        runs: A list with a dict for each run, which `pandas.DataFrame` takes as it is.
+        runs: A list of rows, each a dict, which `pandas.DataFrame` takes as it is. docs/studies.md
+            describes the columns.
         summary: The findings, in a dict whose keys each study's own help describes.
         notes: Sentences on what a reader must know of these results, such as runs left out.
         fit: The network that `memorization` constructs, with its data. Other studies have None.
