@@ -312,6 +312,80 @@ def test_rows_may_interact_and_buffers_are_left_alone():
     assert net[1].num_batches_tracked == 0 and not net[1].running_mean.any()
 
 
+class Restless(nn.Module):
+    """Changes itself in every way that a call can, and its output shows that."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.calls, self.seen = network(), 0, []
+        self.table = nn.Embedding(1, 2, max_norm=0.01, dtype=DOUBLE).requires_grad_(False)
+        self.register_buffer("replaced", torch.zeros((), dtype=DOUBLE))
+        self.register_buffer("overwritten", torch.zeros((), dtype=DOUBLE))
+
+    def forward(self, x):
+        self.calls, self.replaced = self.calls + 1, self.replaced + 1
+        self.seen.append(self.overwritten.add_(1))
+        shift = self.table(torch.zeros(len(x), dtype=torch.int64))
+        return self.net(x + shift) * self.calls * self.replaced * self.overwritten
+
+
+def test_every_call_starts_from_the_models_own_state_and_leaves_it():
+    net = Restless()
+    blocks, table = [*fit(net, X[:9], Y[:9]), *fit(net, X[9:], Y[9:])], net.table.weight.clone()
+    found = losses(GaussNewton(net.parameters()), blocks, 12, independent=False)
+    assert found == sorted(found, reverse=True) and found[-1] < 1e-20
+    assert not (net.calls or net.seen or net.replaced or net.overwritten)
+    assert torch.equal(net.table.weight, table)
+    assert_close(net(X).detach(), Y, 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_function_that_calls_backward_writes_no_grad():
+    net = network()
+
+    def residual(x):
+        net(x.requires_grad_()).sum().backward(create_graph=True)
+        return x.grad - 1
+
+    assert losses(GaussNewton(net.parameters()), [(residual, X[:4])], 10)[-1] < 1e-20
+    assert all(parameter.grad is None for parameter in net.parameters())
+
+
+class Times(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, w, x):
+        ctx.save_for_backward(x)
+        return w * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (gradient * ctx.saved_tensors[0]).sum(), None
+
+
+@pytest.mark.parametrize("use", [torch.mul, Times.apply, lambda w, x: torch.stack([w]) * x])
+def test_a_value_computed_outside_the_function_is_refused(use):
+    logarithm = scalar(0.0)
+    rate, optimiser = logarithm.exp(), GaussNewton([logarithm])
+    with pytest.raises(ValueError, match=r"blocks\[0\].*computed from params\[0\] outside"):
+        optimiser.step([(lambda x: use(rate, x) - 2 * x, X)])
+    assert logarithm.item() == 0
+
+
+def test_views_custom_functions_and_detached_values_are_not_refused():
+    pair, w = scalar([0.0, 0.0]), scalar(0.0)
+    view, data = pair[1], w + 2
+    blocks = [(lambda x: Times.apply(w, x) - data.detach() * x, X), (lambda x: (view - 3) * x, X)]
+    GaussNewton([pair, w]).step(blocks)
+    assert [*pair.tolist(), w.item()] == pytest.approx([0, 3, 2])
+
+
+def test_an_x_that_shares_a_parameters_memory_does_not_move_with_it():
+    w, at = scalar([1.0, 2.0]), torch.arange(2)
+    blocks = [(lambda i, start: w[i] - 2 * start, Inputs(at, w.detach()))]
+    GaussNewton([w]).step(blocks)
+    assert w.tolist() == pytest.approx([2, 4])
+
+
 @pytest.mark.parametrize("residual", [lambda w, x: (w - 1) * x, lambda w, x: 0 * w + x])
 def test_a_zero_residual_or_a_zero_jacobian_changes_nothing(residual):
     w = scalar(1.0)
@@ -326,10 +400,18 @@ def test_one_point_with_two_targets_gets_their_mean():
     assert_close(net(X[:6]).detach(), Y[:6], 1e-6)
 
 
-def test_a_trial_outside_the_domain_is_retried():
-    w = scalar(100.0)
-    losses(GaussNewton([w]), [(lambda x: x * w.log(), X)], 10)
+@pytest.mark.parametrize("root", [torch.sqrt, torch.linalg.cholesky])
+def test_a_trial_outside_the_domain_is_retried(root):
+    w = scalar([[100.0]])
+    losses(GaussNewton([w]), [(lambda x: x * root(w).log(), X)], 10)
     assert w.item() == pytest.approx(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*float32")
+def test_no_parameter_overflows_even_if_that_lowers_the_loss():
+    w = scalar(1.0, torch.float32)
+    GaussNewton([w]).step([(lambda x: x * ((1e-36 * w).tanh() - 1e4), X.float())])
+    assert 1e30 < w.item() < math.inf
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, DOUBLE])

@@ -15,10 +15,10 @@ from ntkit.errors import NTKError, NTKTypeError, NTKValueError, plural, warn
 from ntkit.extract.batch import Batch
 from ntkit.extract.extractor import Extractor
 from ntkit.extract.graph.walk import depends_on
-from ntkit.full_precision import plain_operations
 from ntkit.kernel.operator import Kernel, state_of
 from ntkit.kernel.sensitivity import Recipe
 from ntkit.torch_internals import trees
+from ntkit.training.residuals import Residuals
 
 Function: TypeAlias = Callable[..., Any]
 Blocks: TypeAlias = Iterable[tuple[Function, Input]]
@@ -83,14 +83,11 @@ class Linearisation:
 
     block: Block
     kernel: Kernel | None  # None if the residuals depend on none of the parameters.
-    call: "_Call"
-    chunks: list[Batch]  # Of x: several if the whole would exceed the memory budget.
-    buffers: list[tuple[str, Tensor]]  # The model's, which an evaluation may write to.
+    unweighted: Residuals
 
     @staticmethod
     def of(block: Block, params: Mapping[str, Tensor], independent: bool) -> "Linearisation":
         dtype, ids = working_dtype(params.values()), set(map(id, params.values()))
-        call = _Call(block.function, wide=dtype == torch.float64)
         if isinstance(block.x, Tensor) and depends_on(block.x, lambda leaf: id(leaf) in ids):
             warn(
                 f"GaussNewton: the x of {block.name} is taken as data, so the parameters behind it "
@@ -102,7 +99,7 @@ class Linearisation:
         except NTKError as error:
             extractor = Extractor(block.function, trace=False, **how)
             batch = _constant_batch(block, extractor, error)
-            return Linearisation(block, None, call, [batch], extractor.selection.buffers())
+            return Linearisation(block, None, Residuals(extractor, [batch]))
         gram, recipe = (state := state_of(kernel)).gram, state.recipe
         assert isinstance(recipe, Recipe)
         if gram.left.samples == gram.left.outputs > 8:
@@ -112,41 +109,14 @@ class Linearisation:
             )
         spans, batch = gram.left.ranges, recipe.batch
         chunks = [batch] if len(spans) == 1 else list(map(batch.slice, spans))
-        return Linearisation(block, kernel, call, chunks, recipe.extractor.selection.buffers())
+        return Linearisation(block, kernel, Residuals(recipe.extractor, chunks))
 
     def residuals(self) -> Tensor:
-        """Return the residuals without their weight, as a float64 column in the kernel's order."""
-        return torch.cat([self.call(x).detach().reshape(-1, 1).double() for x in self.chunks])
-
-
-class _Call:
-    """Calls the user's own function, on a copy of x that is in a form that the function takes."""
-
-    def __init__(self, function: Function, wide: bool) -> None:
-        self._function, self._wide = function, wide
-        self._form: tuple[list[torch.dtype], bool] | None = None  # And whether x requires grad.
-
-    def __call__(self, x: Batch) -> Tensor:
-        if self._form is not None:
-            dtypes = iter(self._form[0])
-            return self._on(x.mapped(lambda tensor: tensor.to(next(dtypes))), self._form[1])
-        failures = []
-        for cast, _ in x.casts(self._wide):  # In the order in which the kernel tries them.
-            for requires_grad in (False, True):
-                try:
-                    output = self._on(cast, requires_grad)
-                except Exception as error:
-                    failures.append(error)
-                else:
-                    self._form = [tensor.dtype for tensor in cast.tensors], requires_grad
-                    return output
-        raise failures[0]
-
-    def _on(self, x: Batch, requires_grad: bool) -> Tensor:
-        args, kwargs = x.copied(requires_grad).arguments()
-        with plain_operations(x.device):
-            output = self._function(*args, **kwargs)
-        return output[0] if isinstance(output, tuple | list) else output
+        """Return the residuals times their weight, as a float64 column in the kernel's order."""
+        try:
+            return self.block.weight * self.unweighted()
+        except NTKError as error:
+            raise _in_name_of(self.block, error) from error.__cause__
 
 
 class _WholeBatchWatch(TorchFunctionMode):
@@ -172,18 +142,22 @@ def _constant_batch(block: Block, extractor: Extractor, error: NTKError) -> Batc
     def is_constant(x: Batch) -> bool:
         return extractor.sandboxed(lambda runner: not runner.first(x)[0].graph.reached, x)
 
-    said = str(error).removeprefix("ntk: ").replace("to ntk or Kernel", "to step")
-    model_failed = error.__cause__ is not None
+    model_failed, hint = error.__cause__ is not None, ""
     with suppress(NTKError):  # `error` has said it already.
         batch = Batch.of(block.x, "x")
         few, may_be_constant = batch.slice(slice(_FEW)), True  # The whole may not fit.
         with suppress(NTKError), _WholeBatchWatch(len(batch)) as watch:
             may_be_constant = is_constant(few)
         if model_failed:
-            said += _CLOSURE * (watch.has_met_one and len(batch) > _FEW)
+            hint = _CLOSURE * (watch.has_met_one and len(batch) > _FEW)
         elif may_be_constant and not isinstance(error, MemoryError) and is_constant(batch):
             return batch
-    raise type(error)(f"GaussNewton: in {block.name}, {said}") from error.__cause__
+    raise _in_name_of(block, error, hint) from error.__cause__
+
+
+def _in_name_of(block: Block, error: NTKError, hint: str = "") -> NTKError:
+    said = str(error).removeprefix("ntk: ").replace("to ntk or Kernel", "to step")
+    return type(error)(f"GaussNewton: in {block.name}, {said}{hint}")
 
 
 _CLOSURE = (

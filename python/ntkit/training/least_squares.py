@@ -8,12 +8,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ntkit.arrays import equal_pairs, nonfinite_rows, real_entries, real_size
-from ntkit.errors import NTKValueError, warn
+from ntkit.arrays import nonfinite_rows, real_entries, real_size
+from ntkit.errors import NTKError, NTKValueError, warn
 from ntkit.kernel.operator import state_of
 from ntkit.kernel.stacking import stack
 from ntkit.solvers.operators import kernel_operator
 from ntkit.training.blocks import Block, Linearisation
+from ntkit.training.residuals import is_outside_domain
 from ntkit.training.search import sum_of_squares
 from ntkit.training.units import column_squares, rescaled, units_of
 
@@ -44,8 +45,6 @@ class LeastSquares:
         self.parameters = [params[name] for name in state.gram.left.sizes]
         self._units = [units[name] for name in state.gram.left.sizes]
         self._values = [parameter.detach().clone() for parameter in self.parameters]
-        buffers = {id(buffer): buffer for one in every for _, buffer in one.buffers}.values()
-        self._buffers = [(b, b.detach().clone()) for b in buffers if b.layout == torch.strided]
 
         self.residual = torch.cat([self._first(one) for one in self._blocks])
         self.loss = sum_of_squares(self.residual)
@@ -62,14 +61,20 @@ class LeastSquares:
         column = self._undone(one.residuals)
         if fault := nonfinite_rows(column):
             raise NTKValueError(f"GaussNewton: the residuals of {one.block.name} have {fault}.")
-        return one.block.weight * column
+        return column
 
     def residual_after(self, change: Tensor) -> Tensor:
-        """Return the weighted residuals that a change would give."""
+        """Return the weighted residuals that a change would give, or NaN where there are none."""
 
         def evaluate() -> Tensor:
             self.move(change)
-            return torch.cat([one.block.weight * one.residuals() for one in self._blocks])
+            try:
+                if torch.stack([p.detach().isfinite().all() for p in self.parameters]).all():
+                    return torch.cat([one.residuals() for one in self._blocks])
+            except NTKError as error:
+                if not is_outside_domain(error):
+                    raise
+            return torch.full_like(self.residual, math.nan)
 
         return self._undone(evaluate)
 
@@ -94,12 +99,9 @@ class LeastSquares:
 
     @torch.no_grad()
     def restore(self) -> None:
-        """Put the parameters back, and any buffer that a function has written to."""
+        """Put the parameters back."""
         for parameter, value in zip(self.parameters, self._values, strict=True):
             parameter.copy_(value)
-        for (buffer, value), same in zip(self._buffers, equal_pairs(self._buffers), strict=True):
-            if not same:
-                buffer.copy_(value)
 
     def rounding(self) -> float:
         """Estimate how far rounding the parameters to their dtypes moves the residuals."""
