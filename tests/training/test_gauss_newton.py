@@ -185,6 +185,40 @@ def test_a_sensitive_layer_does_not_freeze_the_others():
     assert any(optimiser.step(fit(net, x, y)) < 1e-12 for _ in range(50))
 
 
+def decay(size, time, offset, scale=1e-9):
+    t = ntkit.grid(20, dtype=DOUBLE) + 1
+    data = Inputs(scale * t, 3e6 * (-t).exp() + 5)
+    return [(lambda t, y: size() * (-t / time()).exp() + offset() - y, data)]
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e-9, 1e12])
+def test_parameters_may_be_in_physical_units(scale):
+    size, time, offset = scalar(1e6), scalar(2 * scale), scalar(0.0)
+    blocks = decay(lambda: size, lambda: time, lambda: offset, scale)
+    losses(GaussNewton([size, time, offset]), blocks, 25)
+    assert [size.item(), time.item() / scale, offset.item()] == pytest.approx([3e6, 1, 5])
+
+
+def test_a_modulus_in_pascals_may_join_a_network():
+    net, modulus, t = network(1, 6, 1), scalar(1e11), ntkit.grid(30, dtype=DOUBLE)
+    blocks = [(lambda t: modulus / 1e11 * slope(net(t), t) - 1, t), *fit(net, t, t / 2)]
+    losses(GaussNewton([modulus, *net.parameters()]), blocks, 15)
+    assert modulus.item() == pytest.approx(2e11, rel=1e-4)
+
+
+def test_it_warns_if_one_tensors_entries_differ_too_much_in_scale():
+    both = scalar([1e6, 2e-9])
+    with pytest.warns(UserWarning, match=r"no minimum.*entries of params\[0\]"):
+        losses(GaussNewton([both]), decay(lambda: both[0], lambda: both[1], lambda: 5), 10)
+
+
+def test_a_gradient_that_is_only_rounding_moves_nothing():
+    net = nn.Sequential(nn.Linear(2, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Linear(12, 1)).double()
+    bias = net[0].bias.detach().clone()
+    losses(GaussNewton(net.parameters()), fit(net, X[:8], Y[:8]), 4, independent=False)
+    assert_close(net[0].bias.detach(), bias, 1e-3)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_loss_never_rises_and_reaches_rounding(seed):
     net = network(seed=seed)
@@ -462,7 +496,7 @@ def test_a_step_that_is_stopped_anywhere_leaves_no_trace(where, stop, monkeypatc
     for name in ("move", "restore"):
         monkeypatch.setattr(LeastSquares, name, half_done(name, getattr(LeastSquares, name)))
     blocks = [(lambda x, y: tick("function") or net(x) - y, Inputs(X, Y))]
-    optimiser = GaussNewton(net.parameters(), damping=0.1)
+    optimiser = GaussNewton(net.parameters(), damping=0.01)
     optimiser.step(blocks)
     start, state = flat(net), copy.deepcopy(optimiser.state_dict())
     for calls in itertools.count():
@@ -542,6 +576,27 @@ def test_likely_mistakes_give_warnings():
         GaussNewton(net.parameters()).step([(net, X + net(X))])
 
 
+def test_parameters_may_share_a_storage_but_no_entry():
+    whole = torch.zeros(2, 2, dtype=DOUBLE)
+    a, b, row = map(nn.Parameter, (whole[:, 0], whole[:, 1], whole[1]))
+    GaussNewton([a, b]).step([(lambda x: torch.stack([x @ (a - 1), x @ (b - 2)], 1), X)])
+    assert_close(whole, torch.tensor([[1, 2], [1, 2]], dtype=DOUBLE), 1e-9)
+    with pytest.raises(ValueError, match=r"params\[0\] and params\[1\] share memory"):
+        GaussNewton([b, row]).step([(lambda x: x @ (b + row), X)])
+
+
+def test_a_state_that_is_not_its_own_is_refused():
+    net = network()
+    optimiser = GaussNewton(net.parameters())
+    for state in (torch.optim.Adam(net.parameters()).state_dict(), net.state_dict()):
+        with pytest.raises(ValueError, match="not the state_dict of a GaussNewton"):
+            optimiser.load_state_dict(state)
+    for damping in (0, math.nan):  # Neither could ever grow.
+        optimiser.param_groups[0]["damping"] = damping
+        with pytest.raises(ValueError, match="damping must be finite and positive"):
+            optimiser.step(fit(net))
+
+
 def test_progress_rises_to_one():
     net, heard = network(), []
     GaussNewton(net.parameters()).step(fit(net), progress=heard.append)
@@ -559,6 +614,7 @@ def test_progress_rises_to_one():
         (lambda net, step: step([(net, X)], [1, 2]), "2 weights for 1 block"),
         (lambda net, step: step([(net, X)], 2.0), "must be a list"),
         (lambda net, step: step([(net, X)], [math.nan]), "one finite number"),
+        (lambda net, step: step([(net, X)], [1e-170]), "too small for float64"),
         (lambda net, step: step([(net, X)], [Y]), "weight each point"),
         (lambda net, step: step([(lambda x: net(x) + 1e200, X)]), "overflows"),
         (lambda net, step: step([(lambda x: net(x).square().mean(), X)]), "one row per sample"),

@@ -1,6 +1,7 @@
 """Checks a least-squares problem's blocks, and evaluates each one's kernel and residuals."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -73,6 +74,10 @@ def _checked_weights(weights: Any, count: int) -> list[float]:
             raise NTKValueError(
                 f"GaussNewton: weights[{i}] must be one finite number. To weight each point, "
                 "multiply inside the residual function."
+            )
+        if 0 < abs(float(weight.detach())) < math.sqrt(sys.float_info.min):
+            raise NTKValueError(
+                f"GaussNewton: weights[{i}] has a square too small for float64. Rescale them."
             )
     return [float(weight.detach()) for weight in given]
 

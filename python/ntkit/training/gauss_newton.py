@@ -1,10 +1,11 @@
 """`GaussNewton`: an optimiser for sums of squares, which takes its steps from the kernel."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from ntkit.arrays import FLOATS, dtype_name
@@ -15,7 +16,7 @@ from ntkit.solvers.stages import Stages
 from ntkit.training.blocks import Blocks, Weights, checked_blocks
 from ntkit.training.damped import linear_system
 from ntkit.training.least_squares import LeastSquares
-from ntkit.training.search import FIRST_DAMPING, MOST_DAMPING, Outcome, search
+from ntkit.training.search import FIRST_DAMPING, MOST_DAMPING, Outcome, search, sum_of_squares
 
 _NOISE = 4  # Residuals within this factor of their rounding are as small as they can be.
 _DROWNED = 100  # And so are those within this, once a step gains no more than the rounding.
@@ -50,12 +51,7 @@ class GaussNewton(torch.optim.Optimizer):
     """
 
     def __init__(self, params: ParamsT, *, damping: float = FIRST_DAMPING) -> None:
-        require_number("GaussNewton", "damping", damping)
-        if damping > MOST_DAMPING:
-            raise NTKValueError(
-                f"GaussNewton: damping is a share of the kernel's trace, at most 1, not {damping}."
-            )
-        super().__init__(params, {"damping": float(damping)})
+        super().__init__(params, {"damping": _checked_damping(damping)})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, which are trained from the next step on.
@@ -72,10 +68,23 @@ class GaussNewton(torch.optim.Optimizer):
                 )
         super().add_param_group(param_group)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from where another `GaussNewton` was.
+
+        Args:
+            state_dict: What its `state_dict` returned. That of another optimiser is refused.
+        """
+        if not all("damping" in group for group in state_dict.get("param_groups", [{}])):
+            raise NTKValueError(
+                "GaussNewton: this is not the state_dict of a GaussNewton. To go on from another "
+                "optimiser, load only the model's."
+            )
+        super().load_state_dict(state_dict)
+
     @property
     def damping(self) -> float:
         """The damping that the next step starts from, as a share of the kernel's trace."""
-        return float(self._kept.get("damping", self.param_groups[0]["damping"]))
+        return _checked_damping(self._kept.get("damping", self.param_groups[0]["damping"]))
 
     @property
     def _all(self) -> list[Tensor]:
@@ -127,10 +136,12 @@ class GaussNewton(torch.optim.Optimizer):
             stages.take(0.2)
             problem = LeastSquares(checked, params, independent)
             outcome = Outcome(None, self.damping, 0.0)
-            if problem.residual.any() and (linear := linear_system(problem.operator, stages)).trace:
+            has_loss = sum_of_squares(problem.residual) > 0
+            if has_loss and (linear := linear_system(problem.operator, stages)).trace:
                 how = problem.residual_after, problem.residual, self.damping, stages
                 outcome = search(linear, *how)
                 _warn_of_limits(problem, outcome)
+                _warn_of_scales(problem, outcome)
             loss = torch.tensor(problem.loss, dtype=torch.float64, device=device)
         if outcome.change is not None:
             self._commit(problem, outcome.change, outcome.damping)
@@ -165,7 +176,55 @@ class GaussNewton(torch.optim.Optimizer):
                     f"GaussNewton: {first} is on {device} and {name} is on {parameter.device}. "
                     "Move them to one device."
                 )
+        _require_apart(params)
         return params
+
+
+def _checked_damping(damping: float) -> float:
+    require_number("GaussNewton", "damping", damping)
+    if damping > MOST_DAMPING:
+        raise NTKValueError(
+            f"GaussNewton: damping is a share of the kernel's trace, at most 1, not {damping}."
+        )
+    return float(damping)
+
+
+def _require_apart(params: dict[str, Tensor]) -> None:
+    """Refuse parameters that share an entry in memory, as one's step would overwrite the other's.
+    They may be disjoint views of one tensor."""
+    by_storage = defaultdict(list)
+    for name, parameter in params.items():
+        is_plain = type(parameter) in (Tensor, nn.Parameter) and parameter.layout == torch.strided
+        if is_plain and not parameter.is_meta and parameter.numel():
+            by_storage[parameter.untyped_storage().data_ptr()].append((name, parameter))
+    for group in by_storage.values():
+        if len(group) == 1:
+            continue
+        # Each slot stands for four bytes, and holds the number of the parameter that has them.
+        owners = torch.full([group[0][1].untyped_storage().nbytes() // 4], -1, device="cpu")
+        for i, (name, parameter) in enumerate(group):
+            slots = parameter.element_size() // 4
+            strides = [*(slots * stride for stride in parameter.stride()), 1]
+            own = owners.as_strided(
+                [*parameter.shape, slots], strides, slots * parameter.storage_offset()
+            )
+            if (other := int(own.max())) >= 0:
+                raise NTKValueError(
+                    f"GaussNewton: {group[other][0]} and {name} share memory, and yet are two "
+                    "parameters. To tie weights, use one parameter in both places."
+                )
+            own.fill_(i)
+
+
+def _warn_of_scales(problem: LeastSquares, outcome: Outcome) -> None:
+    """Warn if the loss has stalled only because one unit cannot suit all of a tensor's entries."""
+    loss = sum_of_squares(problem.residual)
+    name = problem.held_back(_STUCK) if outcome.promised <= _STUCK * loss else None
+    if name and math.sqrt(loss) > _DROWNED * problem.rounding():
+        warn(
+            f"GaussNewton: this is no minimum, but the entries of {name} differ so much in scale "
+            "that some cannot move. Make each a tensor of its own, or rescale them to be near 1."
+        )
 
 
 def _warn_of_limits(problem: LeastSquares, outcome: Outcome) -> None:
@@ -188,6 +247,6 @@ def _warn_of_limits(problem: LeastSquares, outcome: Outcome) -> None:
     elif is_stuck and not by_rounding:
         warn(
             "GaussNewton: no step lowers the loss, although the residuals' gradients say that one "
-            "should. Check the functions for a kink or a NaN close by, for detach(), for a value "
-            "computed from the parameters outside them, and for arithmetic in float32."
+            "should. Check the functions for a kink or a NaN close by, for detach(), and for "
+            "arithmetic in float32."
         )

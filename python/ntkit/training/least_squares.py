@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from itertools import compress
 from typing import TypeVar
 
 import torch
@@ -15,10 +15,12 @@ from ntkit.kernel.stacking import stack
 from ntkit.solvers.operators import kernel_operator
 from ntkit.training.blocks import Block, Linearisation
 from ntkit.training.residuals import is_outside_domain
-from ntkit.training.search import sum_of_squares
-from ntkit.training.units import column_squares, rescaled, units_of
+from ntkit.training.search import LEAST_DAMPING, sum_of_squares
+from ntkit.training.units import column_squares, rescaled, sized_units
 
 T = TypeVar("T")
+
+_PROBES = 4  # Random products that estimate the length of each column of J.
 
 
 class LeastSquares:
@@ -39,17 +41,10 @@ class LeastSquares:
                 "GaussNewton: the residuals depend on none of its parameters. Check for detach() "
                 "or no_grad() in the functions, and that these are the model's own parameters."
             )
-        units = _change_units(self._blocks)
-        state = state_of(stack([one.kernel for one in self._blocks if one.kernel is not None]))
-        self.operator = kernel_operator(state)
-        self.parameters = [params[name] for name in state.gram.left.sizes]
-        self._units = [units[name] for name in state.gram.left.sizes]
-        self._values = [parameter.detach().clone() for parameter in self.parameters]
-
-        self.residual = torch.cat([self._first(one) for one in self._blocks])
-        self.loss = sum_of_squares(self.residual)
+        self.residual = torch.cat([_first_residuals(one) for one in self._blocks])
+        self.loss = varying = sum_of_squares(self.residual)
         for one in (one for one in every if one.kernel is None):
-            self.loss += sum_of_squares(self._first(one))
+            self.loss += sum_of_squares(_first_residuals(one))
             warn(
                 f"GaussNewton: {one.block.name} depends on none of its parameters, and only adds a "
                 "constant to the loss. Check its function for detach() or no_grad()."
@@ -57,11 +52,12 @@ class LeastSquares:
         if self.loss == math.inf:
             raise NTKValueError("GaussNewton: the loss overflows float64. Lower the weights.")
 
-    def _first(self, one: Linearisation) -> Tensor:
-        column = self._undone(one.residuals)
-        if fault := nonfinite_rows(column):
-            raise NTKValueError(f"GaussNewton: the residuals of {one.block.name} have {fault}.")
-        return column
+        units = _change_units(self._blocks, params, varying)
+        state = state_of(stack([one.kernel for one in self._blocks if one.kernel is not None]))
+        self.operator, self._names = kernel_operator(state), list(state.gram.left.sizes)
+        self.parameters = [params[name] for name in self._names]
+        self._units = [units[name] for name in self._names]
+        self._values = [parameter.detach().clone() for parameter in self.parameters]
 
     def residual_after(self, change: Tensor) -> Tensor:
         """Return the weighted residuals that a change would give, or NaN where there are none."""
@@ -109,12 +105,41 @@ class LeastSquares:
             real_entries(value).double() * (torch.finfo(value.dtype).eps / unit)
             for value, unit in zip(self._values, self._units, strict=True)
         ]
-        draw = partial(torch.randn, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
         column = torch.cat(spacings)[:, None]
-        return float(self.operator.jvp(column * draw(column.shape).to(column)).norm())
+        return float(self.operator.jvp(column * _drawn(len(column), 1).to(column)).norm())
+
+    def held_back(self, share: float) -> str | None:
+        """Name a parameter with an entry that no damping is small enough to move, although it
+        matters to the residuals, and moving it alone would remove that share of the loss."""
+        residual, loss = self.residual, sum_of_squares(self.residual)
+        probes = _drawn(len(residual), _PROBES).to(residual)
+        pulled = self.operator.vjp(torch.cat([residual, probes], 1)).square()
+        squares, counts = pulled[:, 1:].mean(1), list(map(real_size, self.parameters))
+        pairs = list(zip(self._values, self._units, strict=True))
+        sizes = torch.cat([real_entries(value).double().abs() / unit for value, unit in pairs])
+        ones = torch.cat([sizes.new_full([real_size(value)], 1 / unit) for value, unit in pairs])
+        moved = squares @ sizes.square() + loss
+        found = squares < LEAST_DAMPING * squares.sum()
+        found &= squares * sizes.maximum(ones).square() > share**2 * moved
+        found &= pulled[:, 0] > share * loss * squares
+        flags = torch.stack([own.any() for own in found.split(counts)]).tolist()
+        return next(compress(self._names, flags), None)
 
 
-def _change_units(blocks: list[Linearisation]) -> dict[str, float]:
+def _drawn(rows: int, columns: int) -> Tensor:
+    generator = torch.Generator("cpu").manual_seed(0)
+    return torch.randn(rows, columns, generator=generator, device="cpu")
+
+
+def _first_residuals(one: Linearisation) -> Tensor:
+    if fault := nonfinite_rows(column := one.residuals()):
+        raise NTKValueError(f"GaussNewton: the residuals of {one.block.name} have {fault}.")
+    return column
+
+
+def _change_units(
+    blocks: list[Linearisation], params: Mapping[str, Tensor], loss: float
+) -> dict[str, float]:
     """Put each block's weight and each parameter's unit into the kernels, and return the units.
     One kernel is replaced at a time, so that the factors are not all held twice."""
     squares: dict[str, float] = {}
@@ -124,7 +149,10 @@ def _change_units(blocks: list[Linearisation]) -> dict[str, float]:
             squares[name] = squares.get(name, 0.0) + one.block.weight * square * one.block.weight
     if not math.isfinite(sum(squares.values())):
         raise NTKValueError("GaussNewton: the kernel overflows float64. Lower the weights.")
-    units = dict(zip(squares, units_of([*squares.values()]), strict=True))
+    shares, entries = [*squares.values()], (real_entries(params[name].detach()) for name in squares)
+    sizes = torch.stack([own.double().norm() / math.sqrt(len(own) or 1) for own in entries])
+    each = sized_units(shares, sizes.nan_to_num(posinf=0).tolist(), loss)
+    units = dict(zip(squares, each, strict=True))
     for one in blocks:
         assert one.kernel is not None
         scales = {name: one.block.weight * unit for name, unit in units.items()}

@@ -8,6 +8,7 @@ put too much of a step into small, strongly nonlinear layers.
 
 import dataclasses
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -35,6 +36,23 @@ def units_of(squares: Sequence[float]) -> list[float]:
     """Return the unit of each parameter, given its share of the trace."""
     trace = sum(squares) or 1.0
     return [(square / trace + _FAINT) ** -0.25 / math.sqrt(trace) for square in squares]
+
+
+def sized_units(squares: Sequence[float], sizes: Sequence[float], loss: float) -> list[float]:
+    """Return `units_of`, allowing for the root mean square of each parameter's entries.
+
+    In physical units, a modulus of 1e11 beside a network has a share far below `_FAINT`. It differs
+    from rounding in that a change by its own size, or by 1, moves the residuals as much as such a
+    change of the others does. Where its share of that is far the larger, it counts instead.
+    """
+    units, roots = units_of(squares), list(map(math.sqrt, squares))
+    whole = math.hypot(*roots)
+    moved = math.hypot(math.sqrt(loss), *map(operator.mul, roots, sizes)) or math.inf
+    for i, (root, size) in enumerate(zip(roots, sizes, strict=True)):
+        share = min(root * max(size, 1) / moved, 1) ** 2
+        if root and _FAINT * share > (root / whole) ** 2:
+            units[i] = (share + _FAINT) ** -0.25 * math.sqrt(share) / root
+    return units
 
 
 def rescaled(kernel: Kernel, scales: Mapping[str, float]) -> Kernel:
