@@ -68,7 +68,7 @@ def test_shapes_and_kinds(backend):
     for name, gradient in one.items():
         assert type(both[name]) is np.ndarray and both[name].shape == (2, *gradient.shape)
         assert_close(both[name][0], gradient)
-        for shape in ((4, 3), (4, 3, 1), (12, 1)):
+        for shape in ((4, 3), (4, 3, 1), (1, 4, 3), (12, 1)):
             assert torch.equal(kernel.vjp(v[:, 0].view(shape))[name], gradient)
     assert type(kernel.jvp(both)) is np.ndarray and type(kernel.jvp(one)) is torch.Tensor
     assert_close(kernel.jvp(both), oracle.kernel(net, x) @ v)
@@ -116,6 +116,32 @@ def test_kernels_that_share_no_parameter():
         assert torch.equal(first.jvp(last.vjp(v)), torch.zeros_like(v))
     kernel, twin = ntkit.Kernel(net, x), ntkit.Kernel(copy.deepcopy(net), x)
     assert_close(twin.jvp(kernel.vjp(v)), oracle.kernel(net, x) @ v)
+
+
+def test_another_model_with_the_same_names_gives_a_warning():
+    (one, other), x, v = (ntkit.MLP([2, 3, 1], seed=i) for i in (0, 1)), points(4, 2), points(4)
+    kernel, pulled = ntkit.Kernel(one, x), ntkit.Kernel(other, x).vjp(v)
+    with pytest.warns(UserWarning, match="vjp of another model"):
+        found = kernel.jvp(pulled)
+    assert torch.equal(kernel.jvp({name: g.clone() for name, g in pulled.items()}), found)
+    ntkit.Kernel(copy.deepcopy(other).double(), x).jvp(pulled)
+
+
+def test_made_up_names_from_another_kernel_give_a_warning(tmp_path):
+    a, b, x = nn.Parameter(points(2)), nn.Parameter(points(2, seed=1)), points(4, 2)
+    train, test = (
+        ntkit.Kernel(f, x) for f in (lambda x: x @ a + x**2 @ b, lambda x: x**2 @ b + x @ a)
+    )
+
+    def doubled(kernel):
+        return {name: 2 * g for name, g in kernel.vjp(x[:, 0]).items()}
+
+    assert_close(test.jvp(train.vjp(x[:, 0])), train @ x[:, 0])
+    with pytest.warns(UserWarning, match="only tells the order"):
+        test.jvp(doubled(train))
+    train.save(tmp_path / "K.ntk")
+    for own in (train, ntkit.stack([train]), ntkit.load(tmp_path / "K.ntk")):
+        assert_close(own.jvp(doubled(own)), 2 * (train @ x[:, 0]))
 
 
 def test_frozen_and_unused_parameters():

@@ -2,15 +2,16 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ntkit.arrays import as_tensor, dtype_name, like, nonfinite_rows, require_finite
+from ntkit.arrays import as_tensor, dtype_name, like, nonfinite_rows, real_entries, require_finite
 from ntkit.errors import NTKTypeError, NTKValueError, warn
-from ntkit.jacobian.matching import doubt_about
+from ntkit.jacobian.matching import doubt_about, is_nameless
 from ntkit.jacobian.pairing import partners_of
 from ntkit.jacobian.protocol import Jacobian
 from ntkit.kernel.gram import Gram
@@ -106,7 +107,9 @@ def _layouts(state: State) -> dict[str, _Layout]:
     jacobian = state.gram.left
     own = {p.name: _Layout(p.shape, p.size) for p in (*jacobian.parameters, *state.unused)}
     own = {name: own[name] for name in jacobian.coverage if name in own}
-    return {name: one for theirs in jacobian.ranks.gather(own) for name, one in theirs.items()}
+    every = {name: one for theirs in jacobian.ranks.gather(own) for name, one in theirs.items()}
+    strings = {name: name for name in own}  # Not their copies: see `_doubtful_name`.
+    return {strings.get(name, name): one for name, one in every.items()}
 
 
 def _require_rows(gram: Gram, what: str) -> None:
@@ -127,6 +130,8 @@ def _require_device(given: object, gram: Gram, caller: str, name: str) -> None:
 def _as_columns(v: Tensor, gram: Gram) -> Tensor:
     """Return v as (this rank's rows, k)."""
     (samples, outputs), rows, ranks = gram.left.output.shape, gram.shape[0], gram.left.ranks
+    if v.ndim > 2 and v.shape[:2] == (1, samples) and math.prod(v.shape[2:]) == outputs:
+        v = v[0]  # As SIREN has it.
     width, by_row = math.prod(v.shape[1:]), v.ndim in (1, 2) and len(v) == rows
     by_sample = v.ndim > 1 and (len(v), width) == (samples, outputs)
     with ranks.together():
@@ -165,6 +170,12 @@ def _keys(
             if doubt := doubt_about(ours, theirs, partners):
                 warn(f"Kernel.jvp: {doubt}")
             return partners
+        if not _are_copies(ours, theirs):
+            warn(
+                "Kernel.jvp: the tangents are from the vjp of another model, with the same names "
+                "and other values. They are paired by name, whereas the two kernels' cross is "
+                "zero. To say that this is meant, pass a clone() of each."
+            )
     if unknown := [key for key in tangents if key not in jacobian.coverage and key not in layouts]:
         raise NTKValueError(
             f"Kernel.jvp: the kernel has no parameter called {_listed(unknown)}. Its names are "
@@ -175,7 +186,37 @@ def _keys(
             f"Kernel.jvp: tangents lacks {_listed(missing)}. Pass zeros for a parameter that does "
             "not move."
         )
+    if origin is None and (name := _doubtful_name(tangents, jacobian)):
+        warn(
+            f"Kernel.jvp: {name!r} only tells the order in which a function met its tensors, and "
+            "may stand for another of that shape where the tangents came from. Name the tensors "
+            "in both kernels, with params={name: tensor}."
+        )
     return {name: name for name in layouts if name in tangents}
+
+
+def _are_copies(ours: Jacobian, theirs: Jacobian) -> bool:
+    """Return whether parameters of one name have the same values, at the lower precision."""
+    others = {parameter.name: parameter.tensor for parameter in theirs.parameters}
+    for parameter in ours.parameters:
+        one, other = parameter.tensor, others.get(parameter.name)
+        if one is not None and other is not None:
+            a, b = (real_entries(own.detach()).cpu() for own in (one, other))
+            dtype = min(a.dtype, b.dtype, key=lambda own: own.itemsize)
+            if not torch.equal(a.to(dtype), b.to(dtype)):
+                return False
+    return True
+
+
+def _doubtful_name(tangents: Mapping[Any, Any], jacobian: Jacobian) -> str | None:
+    """Return a made-up name that another kernel may have given to another tensor. A dict that is
+    built from this kernel's own vjp or coverage has the very same strings for keys."""
+    keys, own = set(map(id, tangents)), {name: name for name in jacobian.coverage}
+    nameless = [parameter for parameter in jacobian.parameters if is_nameless(parameter)]
+    shapes = Counter(parameter.shape for parameter in nameless)
+    return next(
+        (p.name for p in nameless if shapes[p.shape] > 1 and id(own[p.name]) not in keys), None
+    )
 
 
 def _listed(names: Iterable[object]) -> str:
