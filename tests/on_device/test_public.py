@@ -82,6 +82,12 @@ def _gauss_newton(s):
     return results
 
 
+def _stack(s):
+    """With unequal points and outputs."""
+    kernel = ntkit.stack([s.kernel, ntkit.Kernel(lambda x: s.net(x).prod(1), s.other)], [1, 3])
+    return kernel.dense(), kernel.diagonal(), kernel @ np.ones(24)
+
+
 def _spectrum(s):
     """Each route, with all that a `Spectrum` has."""
     narrow = ntkit.MLP([2, 4, 1], "sin", s=8.0, dtype=torch.float64).to(s.device)
@@ -232,6 +238,11 @@ CASES = {
     ntkit.Kernel.save: _saved,
     ntkit.load: _saved,
     ntkit.Kernel.cross: lambda s: s.kernel.cross(ntkit.Kernel(s.net, s.other)),
+    ntkit.stack: _stack,
+    ntkit.Kernel.vjp: lambda s: [s.kernel.vjp(v) for v in (s.y, np.ones((20, 2)))],
+    ntkit.Kernel.jvp: lambda s: [
+        s.kernel.jvp(tangents) for tangents in (s.params, s.kernel.vjp(np.ones((20, 2))))
+    ],
     ntkit.Kernel.diagonal: lambda s: s.kernel.diagonal(),
     ntkit.Kernel.trace: lambda s: s.kernel.trace(),
     ntkit.Kernel.rows: lambda s: [s.kernel.rows(at) for at in (3, [5, -1], s.y.flatten() > 0)],
