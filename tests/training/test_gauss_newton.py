@@ -618,6 +618,7 @@ def test_progress_rises_to_one():
         (lambda net, step: step([(net, X)], [Y]), "weight each point"),
         (lambda net, step: step([(lambda x: net(x) + 1e200, X)]), "overflows"),
         (lambda net, step: step([(lambda x: net(x).square().mean(), X)]), "one row per sample"),
+        (lambda net, step: step([(lambda x: net(x).float(), X)]), r"convert it.* names\)\.$"),
         (lambda net, step: step([(network(), X)]), "depend on none of its parameters"),
         (lambda net, step: step([(net, X)], progress="yes"), "progress must be"),
         (lambda net, step: net.requires_grad_(False) and step([(net, X)]), "requires_grad"),

@@ -1,6 +1,7 @@
 """Checks a least-squares problem's blocks, and evaluates each one's kernel and residuals."""
 
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -162,6 +163,7 @@ def _constant_batch(block: Block, extractor: Extractor, error: NTKError) -> Batc
 
 def _in_name_of(block: Block, error: NTKError, hint: str = "") -> NTKError:
     said = str(error).removeprefix("ntk: ").replace("to ntk or Kernel", "to step")
+    said = re.sub(r"Either (convert .*), or pass factor_dtype=.*", r"To train it, \1.", said)
     return type(error)(f"GaussNewton: in {block.name}, {said}{hint}")
 
 

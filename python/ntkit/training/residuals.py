@@ -43,18 +43,21 @@ class Residuals:
     def _first(self, x: Batch, runner: Runner) -> Tensor:
         """Find a form of x that the function takes, in the order in which the kernel tries them."""
         failures = []
-        for cast, _ in x.casts(runner.dtype == torch.float64):
-            for requires_grad in (False, True):
-                try:
-                    output = _output(runner, cast, requires_grad)
-                except ModelFailure as failure:
-                    failures.append(failure.with_traceback(None))
-                    continue
-                if self._originals_behind(output):
-                    self._require_nothing_stale(partial(_output, runner, cast, requires_grad))
-                self._forms[x] = cast, requires_grad
-                return output
-        raise max(failures, key=lambda failure: failure.steps)
+        try:
+            for cast, _ in x.casts(runner.dtype == torch.float64):
+                for requires_grad in (False, True):
+                    try:
+                        output = _output(runner, cast, requires_grad)
+                    except ModelFailure as failure:
+                        failures.append(failure)
+                        continue
+                    if self._originals_behind(output):
+                        self._require_nothing_stale(partial(_output, runner, cast, requires_grad))
+                    self._forms[x] = cast, requires_grad
+                    return output
+            raise max(failures, key=lambda failure: failure.steps)
+        finally:
+            failures.clear()  # Their tracebacks hold graphs, and this frame.
 
     def _originals_behind(self, tensor: Tensor) -> list[Tensor]:
         """List the parameters that a tensor depends on, other than through their stand-ins."""
@@ -81,7 +84,7 @@ class Residuals:
 
 def is_outside_domain(error: NTKError) -> bool:
     """Return whether the function failed as a factorisation does where a number would be NaN."""
-    return isinstance(error.__cause__, torch.linalg.LinAlgError)
+    return isinstance(error.__cause__, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
 
 def _output(
