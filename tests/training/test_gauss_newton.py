@@ -185,6 +185,40 @@ def test_a_sensitive_layer_does_not_freeze_the_others():
     assert any(optimiser.step(fit(net, x, y)) < 1e-12 for _ in range(50))
 
 
+def decay(size, time, offset, scale=1e-9):
+    t = ntkit.grid(20, dtype=DOUBLE) + 1
+    data = Inputs(scale * t, 3e6 * (-t).exp() + 5)
+    return [(lambda t, y: size() * (-t / time()).exp() + offset() - y, data)]
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e-9, 1e12])
+def test_parameters_may_be_in_physical_units(scale):
+    size, time, offset = scalar(1e6), scalar(2 * scale), scalar(0.0)
+    blocks = decay(lambda: size, lambda: time, lambda: offset, scale)
+    losses(GaussNewton([size, time, offset]), blocks, 25)
+    assert [size.item(), time.item() / scale, offset.item()] == pytest.approx([3e6, 1, 5])
+
+
+def test_a_modulus_in_pascals_may_join_a_network():
+    net, modulus, t = network(1, 6, 1), scalar(1e11), ntkit.grid(30, dtype=DOUBLE)
+    blocks = [(lambda t: modulus / 1e11 * slope(net(t), t) - 1, t), *fit(net, t, t / 2)]
+    losses(GaussNewton([modulus, *net.parameters()]), blocks, 15)
+    assert modulus.item() == pytest.approx(2e11, rel=1e-4)
+
+
+def test_it_warns_if_one_tensors_entries_differ_too_much_in_scale():
+    both = scalar([1e6, 2e-9])
+    with pytest.warns(UserWarning, match=r"no minimum.*entries of params\[0\]"):
+        losses(GaussNewton([both]), decay(lambda: both[0], lambda: both[1], lambda: 5), 10)
+
+
+def test_a_gradient_that_is_only_rounding_moves_nothing():
+    net = nn.Sequential(nn.Linear(2, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Linear(12, 1)).double()
+    bias = net[0].bias.detach().clone()
+    losses(GaussNewton(net.parameters()), fit(net, X[:8], Y[:8]), 4, independent=False)
+    assert_close(net[0].bias.detach(), bias, 1e-3)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_loss_never_rises_and_reaches_rounding(seed):
     net = network(seed=seed)
@@ -312,6 +346,80 @@ def test_rows_may_interact_and_buffers_are_left_alone():
     assert net[1].num_batches_tracked == 0 and not net[1].running_mean.any()
 
 
+class Restless(nn.Module):
+    """Changes itself in every way that a call can, and its output shows that."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.calls, self.seen = network(), 0, []
+        self.table = nn.Embedding(1, 2, max_norm=0.01, dtype=DOUBLE).requires_grad_(False)
+        self.register_buffer("replaced", torch.zeros((), dtype=DOUBLE))
+        self.register_buffer("overwritten", torch.zeros((), dtype=DOUBLE))
+
+    def forward(self, x):
+        self.calls, self.replaced = self.calls + 1, self.replaced + 1
+        self.seen.append(self.overwritten.add_(1))
+        shift = self.table(torch.zeros(len(x), dtype=torch.int64))
+        return self.net(x + shift) * self.calls * self.replaced * self.overwritten
+
+
+def test_every_call_starts_from_the_models_own_state_and_leaves_it():
+    net = Restless()
+    blocks, table = [*fit(net, X[:9], Y[:9]), *fit(net, X[9:], Y[9:])], net.table.weight.clone()
+    found = losses(GaussNewton(net.parameters()), blocks, 12, independent=False)
+    assert found == sorted(found, reverse=True) and found[-1] < 1e-20
+    assert not (net.calls or net.seen or net.replaced or net.overwritten)
+    assert torch.equal(net.table.weight, table)
+    assert_close(net(X).detach(), Y, 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_function_that_calls_backward_writes_no_grad():
+    net = network()
+
+    def residual(x):
+        net(x.requires_grad_()).sum().backward(create_graph=True)
+        return x.grad - 1
+
+    assert losses(GaussNewton(net.parameters()), [(residual, X[:4])], 10)[-1] < 1e-20
+    assert all(parameter.grad is None for parameter in net.parameters())
+
+
+class Times(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, w, x):
+        ctx.save_for_backward(x)
+        return w * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (gradient * ctx.saved_tensors[0]).sum(), None
+
+
+@pytest.mark.parametrize("use", [torch.mul, Times.apply, lambda w, x: torch.stack([w]) * x])
+def test_a_value_computed_outside_the_function_is_refused(use):
+    logarithm = scalar(0.0)
+    rate, optimiser = logarithm.exp(), GaussNewton([logarithm])
+    with pytest.raises(ValueError, match=r"blocks\[0\].*computed from params\[0\] outside"):
+        optimiser.step([(lambda x: use(rate, x) - 2 * x, X)])
+    assert logarithm.item() == 0
+
+
+def test_views_custom_functions_and_detached_values_are_not_refused():
+    pair, w = scalar([0.0, 0.0]), scalar(0.0)
+    view, data = pair[1], w + 2
+    blocks = [(lambda x: Times.apply(w, x) - data.detach() * x, X), (lambda x: (view - 3) * x, X)]
+    GaussNewton([pair, w]).step(blocks)
+    assert [*pair.tolist(), w.item()] == pytest.approx([0, 3, 2])
+
+
+def test_an_x_that_shares_a_parameters_memory_does_not_move_with_it():
+    w, at = scalar([1.0, 2.0]), torch.arange(2)
+    blocks = [(lambda i, start: w[i] - 2 * start, Inputs(at, w.detach()))]
+    GaussNewton([w]).step(blocks)
+    assert w.tolist() == pytest.approx([2, 4])
+
+
 @pytest.mark.parametrize("residual", [lambda w, x: (w - 1) * x, lambda w, x: 0 * w + x])
 def test_a_zero_residual_or_a_zero_jacobian_changes_nothing(residual):
     w = scalar(1.0)
@@ -326,10 +434,18 @@ def test_one_point_with_two_targets_gets_their_mean():
     assert_close(net(X[:6]).detach(), Y[:6], 1e-6)
 
 
-def test_a_trial_outside_the_domain_is_retried():
-    w = scalar(100.0)
-    losses(GaussNewton([w]), [(lambda x: x * w.log(), X)], 10)
+@pytest.mark.parametrize("root", [torch.sqrt, torch.linalg.cholesky])
+def test_a_trial_outside_the_domain_is_retried(root):
+    w = scalar([[100.0]])
+    losses(GaussNewton([w]), [(lambda x: x * root(w).log(), X)], 10)
     assert w.item() == pytest.approx(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*float32")
+def test_no_parameter_overflows_even_if_that_lowers_the_loss():
+    w = scalar(1.0, torch.float32)
+    GaussNewton([w]).step([(lambda x: x * ((1e-36 * w).tanh() - 1e4), X.float())])
+    assert 1e30 < w.item() < math.inf
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, DOUBLE])
@@ -380,7 +496,7 @@ def test_a_step_that_is_stopped_anywhere_leaves_no_trace(where, stop, monkeypatc
     for name in ("move", "restore"):
         monkeypatch.setattr(LeastSquares, name, half_done(name, getattr(LeastSquares, name)))
     blocks = [(lambda x, y: tick("function") or net(x) - y, Inputs(X, Y))]
-    optimiser = GaussNewton(net.parameters(), damping=0.1)
+    optimiser = GaussNewton(net.parameters(), damping=0.01)
     optimiser.step(blocks)
     start, state = flat(net), copy.deepcopy(optimiser.state_dict())
     for calls in itertools.count():
@@ -460,6 +576,27 @@ def test_likely_mistakes_give_warnings():
         GaussNewton(net.parameters()).step([(net, X + net(X))])
 
 
+def test_parameters_may_share_a_storage_but_no_entry():
+    whole = torch.zeros(2, 2, dtype=DOUBLE)
+    a, b, row = map(nn.Parameter, (whole[:, 0], whole[:, 1], whole[1]))
+    GaussNewton([a, b]).step([(lambda x: torch.stack([x @ (a - 1), x @ (b - 2)], 1), X)])
+    assert_close(whole, torch.tensor([[1, 2], [1, 2]], dtype=DOUBLE), 1e-9)
+    with pytest.raises(ValueError, match=r"params\[0\] and params\[1\] share memory"):
+        GaussNewton([b, row]).step([(lambda x: x @ (b + row), X)])
+
+
+def test_a_state_that_is_not_its_own_is_refused():
+    net = network()
+    optimiser = GaussNewton(net.parameters())
+    for state in (torch.optim.Adam(net.parameters()).state_dict(), net.state_dict()):
+        with pytest.raises(ValueError, match="not the state_dict of a GaussNewton"):
+            optimiser.load_state_dict(state)
+    for damping in (0, math.nan):  # Neither could ever grow.
+        optimiser.param_groups[0]["damping"] = damping
+        with pytest.raises(ValueError, match="damping must be finite and positive"):
+            optimiser.step(fit(net))
+
+
 def test_progress_rises_to_one():
     net, heard = network(), []
     GaussNewton(net.parameters()).step(fit(net), progress=heard.append)
@@ -477,9 +614,11 @@ def test_progress_rises_to_one():
         (lambda net, step: step([(net, X)], [1, 2]), "2 weights for 1 block"),
         (lambda net, step: step([(net, X)], 2.0), "must be a list"),
         (lambda net, step: step([(net, X)], [math.nan]), "one finite number"),
+        (lambda net, step: step([(net, X)], [1e-170]), "too small for float64"),
         (lambda net, step: step([(net, X)], [Y]), "weight each point"),
         (lambda net, step: step([(lambda x: net(x) + 1e200, X)]), "overflows"),
         (lambda net, step: step([(lambda x: net(x).square().mean(), X)]), "one row per sample"),
+        (lambda net, step: step([(lambda x: net(x).float(), X)]), r"convert it.* names\)\.$"),
         (lambda net, step: step([(network(), X)]), "depend on none of its parameters"),
         (lambda net, step: step([(net, X)], progress="yes"), "progress must be"),
         (lambda net, step: net.requires_grad_(False) and step([(net, X)]), "requires_grad"),
