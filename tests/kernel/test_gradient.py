@@ -3,6 +3,7 @@
 import gc
 import runpy
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -198,6 +199,38 @@ def test_tensors_that_were_computed_from_each_other_count_once():
 
     expected = gradient_oracle.kernel(make(), x, parameters=trainable(net))
     assert_like_oracle(attached(make(), x, params=net.parameters()), expected, [root])
+
+
+def test_a_tensor_that_was_computed_on_another_thread():
+    net, x, root = ZOO["sine"](), points(4, 3), scalar(0.7)
+    for _ in range(2000):  # A new thread counts its autograd nodes from zero.
+        s = root.exp()
+
+    def gradient():
+        return gradients(attached(lambda x: net(s * x) + s * net(x), x), [s])
+
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_gradients(pool.submit(gradient).result(), gradient())
+
+
+@pytest.mark.parametrize("is_by_rows", [False, True])
+def test_features_of_the_users_that_are_edited_before_the_backward_pass(is_by_rows):
+    net, x, table = two_layers(None, w=(5, 3, 3)), live(4, 3), points(4, 3, seed=1)
+
+    def model(x):
+        return net.a(table) * x[:, :1] + (functional.bilinear(x, x, net.w) if is_by_rows else 0)
+
+    expected = gradients(attached(model, x, independent=False), [x])
+    kernel = attached(model, x, independent=False)
+    table.mul_(2)
+    assert_same_gradients(gradients(kernel, [x]), expected)
+
+
+def test_a_float64_model_that_takes_only_float32_points():
+    net, x = ZOO["sine"](), points(4, 3).float().requires_grad_()
+    mix = points(3, 3, seed=1).float()
+    expected = gradient_oracle.kernel(net, (x @ mix).double())
+    assert_like_oracle(attached(lambda x: net((x @ mix).double()), x), expected, [x], 1e-6)
 
 
 def test_a_weight_that_was_computed_from_a_parameter_beforehand():

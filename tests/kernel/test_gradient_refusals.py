@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import once_differentiable
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
 
 import gradient_oracle
 import ntkit
@@ -85,6 +87,113 @@ def test_an_encoding_that_a_residual_differentiates():
     encoding = sine(PARTIAL["detached input"])
     with pytest.raises(ntkit.NTKError, match="backward of Sine cannot be differentiated"):
         attached(lambda x: derivative(net(encoding(x, s)), x), x)
+
+
+def by_backward(f, x):
+    f(x).sum().backward(create_graph=True, inputs=[x])
+    return x.grad
+
+
+def by_duals(f, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+
+
+DERIVATIVES = {
+    "grad": lambda f, x: derivative(f(x), x),
+    "backward": by_backward,
+    "func.grad": lambda f, x: torch.func.vmap(torch.func.grad(lambda p: f(p).sum()))(x),
+    "func.jvp": lambda f, x: torch.func.jvp(f, (x,), (torch.ones_like(x),))[1],
+    "duals": by_duals,
+}
+
+
+def bent(slope):
+    """z + a sin z in every mode of autograd, with `slope(z, a)` as its derivative by z."""
+
+    class Bent(Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(z, a):
+            return z + a * z.sin()
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(*inputs)
+            ctx.save_for_forward(*inputs)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            z, a = ctx.saved_tensors
+            return gradient * slope(z, a), (gradient * z.sin()).sum()
+
+        @staticmethod
+        def jvp(ctx, tangent, _):
+            return tangent * slope(*ctx.saved_tensors)
+
+    return Bent.apply
+
+
+@pytest.mark.filterwarnings("ignore:.*create_graph", "ignore:.*torch.jit.script")
+@pytest.mark.parametrize("way", DERIVATIVES)
+def test_a_function_that_a_residuals_graph_does_not_hold(way):
+    """The derivative of a last activation does not need its value."""
+    net, x = zoo.CHAINS["sine"](), points(4, 3).requires_grad_()
+    a = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+
+    def residual(activation):
+        return lambda x: DERIVATIVES[way](lambda y: activation(net(y), a), x)
+
+    for slope in (lambda z, a: 1 + a * z.detach().cos(), lambda z, a: 1 + a.detach() * z.cos()):
+        with pytest.raises(ntkit.NTKError, match="Bent cannot be differentiated"):
+            attached(residual(bent(slope)), x)
+    sound = attached(residual(bent(lambda z, a: 1 + a * z.cos())), x)
+    plain = attached(residual(lambda z, a: z + a * z.sin()), x)
+    assert_same_gradients(*(gradients(one, [x, a, net.a.weight]) for one in (sound, plain)))
+
+
+def test_a_residual_through_a_last_function_that_is_once_differentiable():
+    net, s = zoo.CHAINS["sine"](), torch.tensor(1.5).double()
+    once = sine(right, once_differentiable)
+    with pytest.raises(ntkit.NTKError, match="Sine is once_differentiable"):
+        attached(lambda x: derivative(once(net(x), s), x), points(4, 3))
+
+
+@pytest.mark.parametrize("is_argument", [True, False])
+def test_a_backward_that_uses_a_tensor_and_gives_it_no_gradient(is_argument):
+    """The kernel would have the share of s in the backprops, and not that in the features."""
+
+    class Sine(Function):
+        @staticmethod
+        def forward(ctx, z, _):
+            ctx.save_for_backward(z)
+            return torch.sin(s * z)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return right(ctx, gradient, *ctx.saved_tensors, s), None
+
+    model, params, x, s = with_activation(lambda z, s: Sine.apply(z, s if is_argument else None))
+    with pytest.raises(ntkit.NTKError, match="Sine uses a tensor that requires grad, and gives"):
+        attached(lambda x: model(s * x), x, params=params)
+    s.requires_grad_(False)
+    assert gradients(attached(model, x, params=params), params)[0].any()
+
+
+def test_a_hook_that_uses_a_tensor_that_requires_grad():
+    net, s = two_layers(None), torch.ones((), dtype=torch.float64, requires_grad=True)
+
+    def hooked(x):
+        hidden = net.a(x)
+        hidden.register_hook(lambda gradient: s * gradient)
+        return net.b(hidden.sin())
+
+    with pytest.raises(ntkit.NTKError, match="A gradient hook uses a tensor that requires grad"):
+        attached(hooked, points(4, 3))
+    net.a.weight.register_hook(lambda gradient: s * gradient)
+    with pytest.raises(ntkit.NTKError, match=r"hook of 'a\.weight' uses a tensor that requires"):
+        attached(lambda x: net.b(net.a(s * x).sin()), points(4, 3))
 
 
 def test_a_hook_on_a_parameter_that_detaches():
@@ -183,6 +292,49 @@ def test_a_model_that_detaches_its_input():
     tensors = list(net.parameters())
     expected = gradients(gradient_oracle.kernel(net, x), tensors)
     assert_same_gradients(gradients(attached(net, x), tensors), expected)
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda z: z.clone().detach(), lambda z: z.data, lambda z: z.detach()[None].clone()]
+)
+def test_a_model_that_detaches_a_tuned_value_as_siren_does(cut):
+    net, x = zoo.CHAINS["sine"](), points(4, 3)
+    s = torch.tensor(1.5, dtype=torch.float64, requires_grad=True)
+
+    def model(x):
+        return net(cut(s * x).requires_grad_())
+
+    with pytest.raises(ntkit.NTKError, match=r"detaches a value of shape \(4, 3\)"):
+        attached(model, x)
+    s.requires_grad_(False)
+    assert gradients(attached(model, x), [net.a.weight])[0].any()
+
+
+def test_a_value_that_the_model_caches():
+    net, x = zoo.CHAINS["sine"](), points(4, 3)
+    parametrizations.orthogonal(net.a)
+    for_b = {"params": list(net.b.parameters())}
+    with parametrize.cached():
+        for _ in range(2):  # The cache outlasts the first call.
+            with pytest.raises(ntkit.NTKError, match="cached in an earlier run"):
+                attached(net, x, **for_b)
+    expected = gradients(attached(net, x, **for_b), list(net.parameters()))
+    with parametrize.cached():
+        net(x)
+        assert_same_gradients(gradients(attached(net, x, **for_b), [*net.parameters()]), expected)
+
+
+def test_a_computed_tensor_that_is_also_in_a_weight_from_beforehand():
+    net, s = two_layers(None), torch.ones((), dtype=torch.float64, requires_grad=True).exp()
+    weight = s * net.a.weight
+    with pytest.raises(ntkit.NTKError, match="used both by the model and in a value"):
+        attached(lambda x: net.b(torch.sin(s * x @ weight.T)), points(4, 3))
+
+
+def test_a_checkpoint_around_the_call(route):
+    net, x = route(zoo.CHAINS["sine"]()), points(4, 3).requires_grad_()
+    with pytest.raises(ntkit.NTKError, match="inside a checkpoint"):
+        checkpoint(attached, net, x, use_reentrant=False)
 
 
 def test_tensors_that_reach_a_function_unseen():

@@ -22,6 +22,7 @@ from ntkit.backend.tiles import mirror_image
 from ntkit.errors import NTKMemoryError, NTKRuntimeError, NTKTypeError, NTKValueError
 from ntkit.extract.attached.checks import confirmed
 from ntkit.extract.attached.factors import attached_jacobian
+from ntkit.extract.attached.leaves import Marked
 from ntkit.extract.attached.trace import Trace, Tracer, refusal
 from ntkit.extract.attached.user_code import require_differentiable_code
 from ntkit.extract.meter import OverBudget
@@ -64,18 +65,34 @@ def require_attachable(inputs: Mapping[str, object], out: object) -> None:
 
 def differentiable_kernel(request: Request, progress: ProgressOption) -> Tensor:
     """Return the kernel, attached to every tensor that requires grad and that the model uses."""
-    gram = request.detached().gram()
-    if not (isinstance(gram.left, Held) and isinstance(gram.right, Held)):
-        raise _over_budget(request)
+    request.extractor = request.extractor.with_stand_ins(Marked)
     try:
+        gram = request.detached().gram()
+        if not (isinstance(gram.left, Held) and isinstance(gram.right, Held)):
+            raise _over_budget(request)
         pullback = _Pullback(request, gram)
     except OverBudget:
         raise _over_budget(request) from None
+    except NTKValueError as error:
+        if error.__cause__ is None or not _saved_tensors_are_hooked():
+            raise
+        raise NTKValueError(
+            f"{error} If the call is inside a checkpoint, take it out: it runs backward passes of "
+            "its own, which a checkpoint cannot recompute."
+        ) from error.__cause__
     sources = list(pullback.tracer.sources.values())
     given = (tensor for batch in request.batches for tensor in batch.tensors)
     if any(forward_ad.unpack_dual(one).tangent is not None for one in (*given, *sources)):
         raise refusal("The kernel has no forward-mode derivative. Use a backward pass.")
     return _Kernel.apply(lambda: gram.dense(None, progress), pullback, *sources)
+
+
+def _saved_tensors_are_hooked() -> bool:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _over_budget(request: Request) -> NTKMemoryError:
@@ -163,9 +180,10 @@ class _Pullback:
 
 
 def _only(jacobian: Any, names: Collection[str]) -> Held:
-    """Return some parameters' columns, and let go of the others' factors."""
+    """Return some parameters' columns in memory of their own, and let go of the others'."""
     kept: Held = jacobian.only(names)
-    return dataclasses.replace(kept, parts={name: kept.parts[name] for name in kept.sizes})
+    parts = {name: tuple(p.with_own_features() for p in kept.parts[name]) for name in kept.sizes}
+    return dataclasses.replace(kept, parts=parts)
 
 
 class _Kernel(torch.autograd.Function):

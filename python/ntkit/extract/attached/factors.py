@@ -177,6 +177,8 @@ def _features(site: Site) -> Tensor:
     else:
         features = saved(site.node, right)
         features = features.mT if features.ndim > 1 else features
+    if not features.requires_grad:  # It may be the user's own, and be written to later.
+        features = features.clone()
     alpha = alpha_of(site.node, site.kind)
     return (features if alpha == 1 else features * alpha).reshape(site.rows, site.fan_in)
 

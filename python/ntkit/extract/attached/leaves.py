@@ -1,18 +1,57 @@
 """Cuts the graph of a model's run from the user's own, at every tensor that requires grad."""
 
+import inspect
 from collections.abc import Callable, Collection
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction, Function
 
 from ntkit import torch_internals as internals
 from ntkit.extract.attached.plain_forms import PLAIN_FORMS, weight_norm
-from ntkit.extract.graph.walk import depends_on
+from ntkit.extract.graph.walk import depends_on, operands_first
 from ntkit.extract.stand_ins import StandIns
 
+_MARK = "_ntkit_stand_in"
+_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__, torch.tensor)  # type: ignore[attr-defined]
 
-class Leaves(StandIns):
+
+def is_custom(node: Any) -> bool:
+    """Return whether a node runs a user's own backward, in Python or in C++."""
+    return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
+
+
+def is_stand_in(leaf: Tensor) -> bool:
+    """Return whether any run on `Marked` stand-ins has made this leaf, however long ago."""
+    return _MARK in vars(leaf)
+
+
+@dataclass
+class Seen:
+    """Holds what one call of the model has done that its output's graph need not show."""
+
+    differentiates: bool = False  # It runs backward passes itself, as a residual does.
+    # It takes derivatives in forward mode or in torch.func, whose nodes cannot be called later.
+    transforms: bool = False
+    nodes: list[Any] = field(default_factory=list)  # Custom ones that its backward passes may run.
+    functions: set[str] = field(default_factory=set)  # The custom Functions that it has applied.
+    operands: list[Tensor] = field(default_factory=list)  # What those used, if it requires grad.
+    detached: list[Tensor] = field(default_factory=list)
+
+
+class Marked(StandIns):
+    """Marks its stand-ins, since a value that the model caches leads to them after the run."""
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        copy = super()._copy(tensor)
+        vars(copy)[_MARK] = True
+        return copy
+
+
+class Leaves(Marked):
     """Gives a stand-in, which is a leaf, to all that requires grad and was there before the run.
 
     That leaves out a value computed from the kernel's `parameters`, given by id, because the
@@ -25,11 +64,17 @@ class Leaves(StandIns):
         self._made: dict[int, Tensor] = {}  # Leaves of the run itself, such as the input's copy.
         self.normalised: dict[Any, tuple[Tensor, Tensor]] = {}  # v and g, by their weight's node.
         self.hooks_are_on = True
-        self.model_differentiates = False  # It runs backward passes itself, as a residual does.
+        self.seen = Seen()
+
+    def rewind(self) -> None:
+        super().rewind()
+        self.seen = Seen()
 
     def is_older(self, node: Any) -> bool:
-        """Return whether a node belongs to the user's own graph."""
-        return internals.node_number(node) < self._start
+        """Return whether a node belongs to the user's own graph. Each thread numbers its nodes
+        from zero, so a number that this one has not reached is also from elsewhere."""
+        is_new = self._start <= internals.node_number(node) < internals.next_node_number()
+        return not is_new and bool(node.next_functions)
 
     def is_own(self, leaf: Tensor) -> bool:
         return id(leaf) in self._made
@@ -38,8 +83,11 @@ class Leaves(StandIns):
         if tensor.grad_fn is None or internals.is_transformed(tensor):
             return super().can_copy(tensor)
         return self.is_older(tensor.grad_fn) and not depends_on(
-            tensor, lambda leaf: id(leaf) in self._parameters
+            tensor, lambda leaf: id(leaf) in self._parameters or self.is_private(leaf)
         )
+
+    def is_private(self, leaf: Tensor) -> bool:
+        return self.is_own(leaf) or self.original(leaf) is not leaf
 
     def swap(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.requires_grad and not self.is_own(value):
@@ -66,10 +114,46 @@ class Leaves(StandIns):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.model_differentiates |= func is torch.autograd.grad
         plain = PLAIN_FORMS.get(func, func)
         result = super().__torch_function__(plain, types, args, kwargs)
         self._note([result, *args[:1]])  # `requires_grad = True` returns nothing.
+        self._watch(func, args)
         if plain is weight_norm and torch.is_grad_enabled() and args[2:] == (0,):
             self.normalised[result.grad_fn] = self.swap(args[:2])
         return result
+
+    def _watch(self, func: Callable[..., Any], args: Any) -> None:
+        def live(values: Any) -> list[Tensor]:
+            tensors = (t for t in internals.trees.tree_leaves(values) if isinstance(t, Tensor))
+            return [self.swap(t) for t in tensors if t.requires_grad]
+
+        seen = self.seen
+        seen.transforms |= getattr(func, "__name__", "").endswith("make_dual")
+        if func in _BACKWARD_PASSES:
+            seen.differentiates = True
+            seen.transforms |= internals.is_transformed()
+            roots = [t.grad_fn for t in live(args[0]) if not internals.is_transformed(t)]
+            nodes = (node for root in roots for node, _ in operands_first(root))
+            seen.nodes += [node for node in nodes if is_custom(node) and not self.is_older(node)]
+        if func in _DETACHING:
+            seen.detached += live(args[:1])
+        if name := _custom_function(args):
+            seen.functions.add(name)
+            seen.operands += [t for t in live(args) if not internals.is_transformed(t)]
+
+
+def _custom_function(args: Any) -> str | None:
+    """Name the custom Function that a torch function's call is, or is a part of. No mode sees
+    `apply` itself."""
+    if args and _is_function(args[0]):  # So torch.func applies one.
+        return args[0].__name__
+    frame = None if torch.is_grad_enabled() else inspect.currentframe()  # A forward has it off.
+    while frame is not None:
+        if frame.f_code.co_name == "apply" and _is_function(owner := frame.f_locals.get("cls")):
+            return owner.__name__
+        frame = frame.f_back
+    return None
+
+
+def _is_function(value: object) -> TypeGuard[type[Function]]:
+    return isinstance(value, type) and issubclass(value, Function)

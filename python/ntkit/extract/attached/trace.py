@@ -6,21 +6,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ntkit.arrays import real_entries
 from ntkit.errors import NTKError, NTKValueError
-from ntkit.extract.attached.leaves import Leaves
+from ntkit.extract.attached.leaves import Leaves, Seen, is_custom, is_stand_in
 from ntkit.extract.attached.plain_forms import UNSOUND_NODES
 from ntkit.extract.batch import Batch
 from ntkit.extract.extractor import Extractor
 from ntkit.extract.graph.forward import ModelFailure, Run, Runner, backward_failure
-from ntkit.extract.graph.walk import operands_first
+from ntkit.extract.graph.walk import leaves_behind, operands_first
 from ntkit.jacobian.parts import summed
 from ntkit.memory import ran_out_of_memory
-from ntkit.torch_internals import gradient_hooks
+from ntkit.torch_internals import gradient_hooks, is_transformed
 
 T = TypeVar("T")
 
@@ -46,6 +45,7 @@ class Trace(NamedTuple):
     user_code: list[Any]  # The custom Functions whose backward is to be differentiated.
     borrowed: set[Tensor]  # Leaves that are reached through the user's own graph.
     is_hooked: bool  # The model may have put a hook on a gradient.
+    transformed: list[str]  # The custom Functions of a model that uses forward mode or torch.func.
 
     def vjp(self, cotangent: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         """Return Jᵀv by autograd, flat and with its graph, for those of `names` that it reaches."""
@@ -111,12 +111,15 @@ class Tracer:
 
     def _trace(self, runner: Runner, batch: Batch) -> Trace:
         try:
-            run, x = runner.first(batch)[0], runner.given
+            (run, settled, _), x = runner.first(batch), runner.given
         except ModelFailure:  # It may write to its input, which must then be no leaf.
             x = runner.first(batch.mapped(Tensor.detach))[1].copied(True)
-            runner.sandbox.rewind()
-            output = runner.output(x.mapped(Tensor.clone), copy=False)
-            run = runner.read(output, x.one_row_each(output)[1])
+            run = _run_again(runner, x.mapped(Tensor.clone), copy=False)
+        else:
+            assert x is not None
+            if [t.dtype for t in x.tensors] != [t.dtype for t in settled.tensors]:
+                # The last call was in a wider dtype, and failed.
+                run, x = _run_again(runner, settled, copy=True), runner.given
         assert x is not None
         inputs = zip(x.tensors, batch.labelled, strict=True)
         live = {leaf: labelled for leaf, labelled in inputs if labelled[1].requires_grad}
@@ -124,10 +127,15 @@ class Tracer:
 
     def _read(self, run: Run, inputs: dict[Tensor, tuple[str, Tensor]]) -> Trace:
         """Walk the graph. `inputs` has the name and the source of each input that requires grad."""
-        leaves = self.leaves
-        trace, copies = Trace(run, {}, {}, {}, [], set(), leaves.hooked), []
+        leaves, seen, self.leaves.seen = self.leaves, self.leaves.seen, Seen()
+        transformed = sorted(seen.functions) if seen.transforms else []
+        trace, copies = Trace(run, {}, {}, {}, [], set(), leaves.hooked, transformed), []
         roots = [get_gradient_edge(run.output).node] if run.output.requires_grad else []
-        for node, operands in (step for root in roots for step in operands_first(root)):
+        steps = dict(step for root in roots for step in operands_first(root))
+        # A derivative through a Function need not lead to its node, nor to all of its operands.
+        others = [*seen.nodes, *(get_gradient_edge(t).node for t in seen.operands if transformed)]
+        aside = dict(step for root in others for step in operands_first(root))
+        for node, operands in (steps | aside).items():
             if (leaf := getattr(node, "variable", None)) is not None and not operands:
                 if leaf in inputs:
                     trace.sources[leaf] = inputs[leaf][1]
@@ -135,17 +143,16 @@ class Tracer:
                     copies.append(leaf)
                 else:
                     trace.sources[leaf] = leaves.original(leaf)
-                if run.selected(leaf):
+                if node in steps and run.selected(leaf):
                     name = self.extractor.selection.name(leaves.original(leaf))
                     trace.named.setdefault(name, []).append(leaf)
                     trace.affected[node] = None
                 continue
             _require_sound(node.name())
             below = [operand for operand, _ in operands if operand is not None]
-            if any(operand in trace.affected for operand in below):
+            if node in steps and any(operand in trace.affected for operand in below):
                 trace.affected[node] = None
-            is_custom = isinstance(node, BackwardCFunction) or "CppNode" in node.name()
-            if is_custom and (node in trace.affected or leaves.model_differentiates):
+            if is_custom(node) and (node in trace.affected or seen.differentiates):
                 trace.user_code.append(node)
             if leaves.is_older(node):
                 trace.borrowed.update(one.variable for one in below if hasattr(one, "variable"))
@@ -154,19 +161,61 @@ class Tracer:
                     f"{node.name()} is handed a computed tensor from outside the model, where "
                     "ntkit cannot see it. Hand it a clone() of that, made inside the model."
                 )
-        if any(leaf is source and gradient_hooks(leaf) for leaf, source in trace.sources.items()):
-            raise refusal(
-                "A tensor with a gradient hook is used where no copy can go, so the hook would run "
-                "twice. Remove the hook, or use a clone() of the tensor, made inside the model."
-            )
+        for leaf, source in trace.sources.items():
+            if leaf not in inputs:
+                _require_reachable(leaf, source, steps)
         for leaf, (name, _) in inputs.items():
-            copied = any(one.shape == leaf.shape and torch.equal(one, leaf) for one in copies)
-            if leaf not in trace.sources or (copied and leaf.numel()):
+            if leaf not in trace.sources or _is_among(leaf, copies):
                 raise refusal(
                     f"{name} requires grad, but the model detaches it or does not use its values. "
                     f"Replace detach() by clone() in the model, or pass {name}.detach()."
                 )
+        for value in seen.detached:
+            if _is_among(value, copies) and any(
+                leaf in inputs or not leaves.is_own(leaf) for leaf in leaves_behind(value)
+            ):
+                raise refusal(
+                    f"The model detaches a value of shape {tuple(value.shape)} that requires grad, "
+                    "and goes on with a new leaf in its place, as SIREN does with its input. "
+                    "Replace detach() by clone() in the model."
+                )
         return trace
+
+
+def _run_again(runner: Runner, x: Batch, copy: bool) -> Run:
+    runner.sandbox.rewind()
+    output = runner.output(x, copy=copy)
+    return runner.read(output, x.one_row_each(output)[1])
+
+
+def _is_among(value: Tensor, copies: Sequence[Tensor]) -> bool:
+    """Return whether any of `copies` has the value's entries, in whatever shape and dtype."""
+    return not is_transformed(value) and any(
+        one.numel() == value.numel() > 0
+        and one.layout == value.layout == torch.strided
+        and one.is_complex() == value.is_complex()
+        and torch.equal(one.detach().flatten(), value.detach().flatten().to(one))
+        for one in copies
+    )
+
+
+def _require_reachable(leaf: Tensor, source: Tensor, nodes: Collection[Any]) -> None:
+    """Raise unless a source would get its whole gradient, once. `nodes` are those of the run."""
+    if leaf is source and gradient_hooks(leaf):
+        raise refusal(
+            "A tensor with a gradient hook is used where no copy can go, so the hook would run "
+            "twice. Remove the hook, or use a clone() of the tensor, made inside the model."
+        )
+    if any(map(is_stand_in, leaves_behind(source))):
+        raise refusal(
+            "The model uses a value that it has cached in an earlier run, on ntkit's copies of its "
+            "tensors. Turn the cache off, as by leaving parametrize.cached(), or fill it first."
+        )
+    if source.grad_fn in nodes:
+        raise refusal(
+            f"A computed tensor of shape {tuple(source.shape)} is used both by the model and in a "
+            "value that was computed from the parameters beforehand. Compute that in the model."
+        )
 
 
 def _require_sound(node: str) -> None:

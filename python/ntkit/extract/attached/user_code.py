@@ -3,15 +3,18 @@
 Nothing in the graph shows that a backward has detached a tensor, has left torch, or uses a value
 that its forward computed without a graph. Its results then change in ways that autograd does not
 see. So each custom Function's backward is called on a fixed cotangent, in runs of the model on
-slightly moved tensors, and then on a slightly scaled cotangent.
+slightly moved tensors, and then on a slightly scaled cotangent. Where the model takes
+derivatives through one in forward mode or torch.func, its output is checked in the same way.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
 from ntkit.arrays import real_entries
 from ntkit.errors import NTKError
@@ -77,20 +80,58 @@ def _each_result(tracer: Tracer, scale: Tensor) -> Iterator[tuple[str, Tensor]]:
         for node in trace.user_code:
             name = f"The backward of {node.name().removesuffix('Backward')}"
             backward = node.apply if isinstance(node, BackwardCFunction) else node
-            yield from _called(name, backward, results_of(node), tracer, scale)
+            given = _called(name, backward, results_of(node), tracer, scale)
+            yield from _flat(name, given, tracer, scale, _served(node, given, tracer))
         for name, leaves in trace.named.items():
             for hook in gradient_hooks(leaves[0]):
-                yield from _called(
-                    f"The gradient hook of '{name}'", hook, leaves[:1], tracer, scale
-                )
+                label = f"The gradient hook of '{name}'"
+                given = _called(label, hook, leaves[:1], tracer, scale)
+                yield from _flat(label, given, tracer, scale, ())
         if trace.is_hooked:  # A hook on any other value runs only in a whole pass.
             pulled = trace.vjp(scale * random_cotangent(trace.run.output), trace.named)
-            yield from (("A gradient hook", flat) for flat in pulled.values())
+            known = {get_gradient_edge(leaf).node for leaf in tracer.sources}
+            yield from _flat("A gradient hook", list(pulled.values()), tracer, scale, known)
+        if trace.transformed:
+            names = " or ".join(trace.transformed)
+            yield f"The model's own derivative through {names}", real_entries(trace.run.output)
+
+
+def _served(node: Any, gradients: list[Any], tracer: Tracer) -> set[Any]:
+    """Return a Function's node, and those of the operands to which its backward gives gradients."""
+    operands = [operand for operand, _ in node.next_functions]
+    if isinstance(node, BackwardCFunction):  # It also returns something for what is no tensor.
+        gradients = list(compress(gradients, node.needs_input_grad))  # type: ignore[attr-defined]
+        operands = [operand for operand in operands if operand is not None]
+    served = {one for one, g in zip(operands, gradients, strict=False) if g is not None}
+    stand_ins = (tracer.leaves.swap(one.variable) for one in served if hasattr(one, "variable"))
+    return {node, *served, *(get_gradient_edge(leaf).node for leaf in stand_ins)}
+
+
+def _flat(
+    name: str, given: list[Any], tracer: Tracer, scale: Tensor, known: Collection[Any]
+) -> _Results:
+    """Return the tensors that backward code has given. Raise if they depend on a tensor of the
+    user's other than through the `known` nodes, as its gradient would have only some shares."""
+    results = [real_entries(with_memory(one)) for one in given if isinstance(one, Tensor)]
+    nodes: list[Any] = [get_gradient_edge(one).node for one in results if one.requires_grad]
+    seen = {None, *known}
+    for node in nodes if scale.requires_grad else ():
+        if node in seen:
+            continue
+        seen.add(node)
+        nodes += [operand for operand, _ in node.next_functions]
+        leaf = scale if node.next_functions else getattr(node, "variable", scale)
+        if leaf is not scale and (leaf in tracer.sources or not tracer.leaves.is_own(leaf)):
+            raise refusal(
+                f"{name} uses a tensor that requires grad, and gives it no gradient. Make that an "
+                "argument of a Function whose backward returns its gradient, or detach it."
+            )
+    return [(name, result) for result in results]
 
 
 def _called(
     name: str, backward: Callable[..., Any], values: Iterable[Any], tracer: Tracer, scale: Tensor
-) -> _Results:
+) -> list[Any]:
     """Call backward code with a cotangent for each of `values`, and return what it gives."""
     likes = [torch.empty(one.shape, dtype=one.dtype, device=one.device) for one in values]
     cotangents = [(scale * random_cotangent(like).to(scale)).to(like) for like in likes]
@@ -99,8 +140,7 @@ def _called(
             results = backward(*cotangents)
     except Exception as error:
         raise failure(error, f"{name} fails on tensors that require grad") from error
-    given = results if isinstance(results, tuple | list) else [results]
-    return [(name, real_entries(with_memory(one))) for one in given if isinstance(one, Tensor)]
+    return list(results) if isinstance(results, tuple | list) else [results]
 
 
 def _require_slopes(
