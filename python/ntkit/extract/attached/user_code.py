@@ -100,7 +100,7 @@ def _served(node: Any, gradients: list[Any], tracer: Tracer) -> set[Any]:
     """Return a Function's node, and those of the operands to which its backward gives gradients."""
     operands = [operand for operand, _ in node.next_functions]
     if isinstance(node, BackwardCFunction):  # It also returns something for what is no tensor.
-        gradients = list(compress(gradients, node.needs_input_grad))  # type: ignore[attr-defined]
+        gradients = list(compress(gradients, node.needs_input_grad))
         operands = [operand for operand in operands if operand is not None]
     served = {one for one, g in zip(operands, gradients, strict=False) if g is not None}
     stand_ins = (tracer.leaves.swap(one.variable) for one in served if hasattr(one, "variable"))
