@@ -32,11 +32,12 @@ from ntkit.jacobian.terms import Terms
 from ntkit.kernel.gradient_trial import passes_trial, through_terms
 from ntkit.kernel.gram import Gram
 from ntkit.kernel.request import Request
-from ntkit.memory import chosen_budget, format_bytes, working_budget
+from ntkit.memory import chosen_budget, format_bytes, return_freed_memory, working_budget
 from ntkit.progress import ProgressOption
 from ntkit.torch_internals import is_batched, is_transformed, keeps_graph, require_essentials
 
 _TANGENT_BYTES = 2**25  # Of the rows of K̄ J that are held at once.
+_LARGE_BYTES = 2**26  # From this size of K, giving memory back is quick beside the rest.
 
 
 def require_attachable(inputs: Mapping[str, object], out: object) -> None:
@@ -198,6 +199,8 @@ class _Kernel(torch.autograd.Function):
         sources = ctx.saved_tensors  # This raises if any has been written to since.
         if is_transformed() or is_batched(cotangent):
             raise refusal("Its backward pass cannot be batched. Pass one cotangent at a time.")
+        if cotangent.is_cpu and cotangent.numel() * cotangent.element_size() >= _LARGE_BYTES:
+            return_freed_memory()  # The call's checks have left gaps, and the peak comes now.
         gradients = ctx.pullback(cotangent.detach(), not keeps_graph())
         if not keeps_graph():
             del ctx.pullback
