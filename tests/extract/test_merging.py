@@ -206,3 +206,52 @@ def test_a_few_long_rows(outputs):
     assert torch.equal(own, own.transpose(0, 1))
     cross = ntkit.ntk(net, x, other, outputs=outputs)
     assert_close(cross, oracle.kernel(net, x, other, outputs=outputs))
+
+
+def _stencil(net, x, reach=1):
+    """A second difference, from one call on all the points."""
+    steps = torch.arange(-reach, reach + 1, dtype=x.dtype)
+    weights = steps.square() - steps.square().mean()
+    return (net(x.unsqueeze(1) + 1e-3 * steps.unsqueeze(1)) * weights.unsqueeze(1)).sum(1)
+
+
+def _both_ways(net, x):
+    def tied(x):
+        return net[4]((net[:4](x) @ net[2].weight).tanh())
+
+    return tied(x + 1e-6) - tied(x)
+
+
+DIFFERENCES = {
+    "three calls": (lambda net, x: net(x + 1e-3) - 2 * net(x) + net(x - 1e-3), Outer),
+    "one call": (_stencil, Outer),
+    "many positions": (lambda net, x: _stencil(net, x, reach=6), Dense),
+    "a weight and its transpose": (_both_ways, None),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, weight_norm])
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_uses_that_cancel_lose_no_more_than_in_autograd(name, outputs, wrap):
+    (difference, form), net, x = DIFFERENCES[name], network(2, outputs, 128, wrap), points(4, 2)
+
+    def residual(x):
+        return difference(net, x)
+
+    dense = expected(residual, net, x)
+    assert_close(ntkit.ntk(residual, x), dense, 1e-8)
+    assert_close(ntkit.ntk(residual, x, x[:2]), dense[:, : 2 * outputs], 1e-8)
+    assert_close(ntkit.Kernel(residual, x).diagonal(), dense.diagonal(), 1e-8)
+    if form and wrap is not weight_norm:
+        assert {type(part) for part in parts_of(residual, x)} == {form}
+
+
+def test_uses_that_cancel_in_one_row():
+    net, x = network(2, 1), points(40, 2)
+    x[7, 1] = 1e-6
+
+    def odd_part(x):
+        return net(x) - net(x * torch.tensor([1, -1]))
+
+    assert_close(ntkit.ntk(odd_part, x)[7, 7], expected(odd_part, net, x)[7, 7], 1e-8)

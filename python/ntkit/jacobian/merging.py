@@ -3,7 +3,7 @@
 The derivatives of a model repeat many of its factors, and two outer products that share a factor
 are one. Others have factors that are only combinations of one another, which `spans.py` reduces.
 Both are planned on a few rows, fetched to the host once, and then confirmed on all rows together,
-so a GPU is waited for twice.
+so a GPU is waited for twice. That confirmation also shows whether what is left cancels.
 """
 
 import dataclasses
@@ -12,16 +12,20 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ntkit.arrays import on_host
-from ntkit.jacobian.parts import Dense, Outer, Part, Projected, Reserve, Sparse, add_up
+from ntkit.jacobian.cancellation import cancels, orthogonal, positions_cancel
+from ntkit.jacobian.parts import Dense, Outer, Part, Positional, Projected, Reserve, Sparse, add_up
 from ntkit.jacobian.spans import Span, guess_spans, in_span, stacked_sides
 from ntkit.memory import allocate, chosen_budget
+
+T = TypeVar("T")
+_Holds: TypeAlias = Callable[[Tensor], bool]  # It decides a claim about all rows.
 
 SPARSE_COST = 16  # A sparse entry costs at least this many dense ones.
 _FEW = 4  # Samples. Most pairs of factors differ within them.
@@ -89,7 +93,25 @@ def consolidate(
 ) -> tuple[dict[int, tuple[Part, ...]], set[int]]:
     """Return each parameter's new parts, and the parameters that have no factored form."""
     alike = {key: outers for key, own in parts.items() if len(outers := _alike(own)) > 1}
-    merged = _merge_all({key: list(map(_upright, own)) for key, own in alike.items()}, reserve)
+    uses = {
+        key: list(map(_upright, own))
+        for key, own in alike.items()
+        if own[0].backprops.numel() and own[0].size
+    }
+    plans = _plan_all(uses, reserve)
+    paired = {
+        key: own[0]
+        for key, own in parts.items()
+        if len(own) == 1 and isinstance(own[0], Positional)
+    }
+
+    def merge_all(holds: _Holds) -> dict[int, tuple[Outer, ...]]:
+        merged = {key: _merge(own, plans[key], holds, reserve) for key, own in uses.items()}
+        if paired and not holds(~positions_cancel(list(paired.values()))):
+            merged |= dict.fromkeys(paired, ())
+        return merged
+
+    merged = _confirmed(merge_all)
     unfactored = {
         key
         for key, own in parts.items()
@@ -109,8 +131,9 @@ def _alike(parts: Sequence[Part]) -> list[Outer]:
 def _cheapest(
     parts: Sequence[Part], merged: tuple[Outer, ...] | None, reserve: Reserve
 ) -> tuple[Part, ...]:
+    """`merged` is None if there was nothing to merge, and empty if the parts cancel."""
     first, lookups = parts[0], [part for part in parts if isinstance(part, Sparse)]
-    if merged is not None:
+    if merged:
         parts = (
             [dataclasses.replace(first, outers=merged)] if isinstance(first, Projected) else merged
         )
@@ -120,8 +143,8 @@ def _cheapest(
         if sum(part.positions.shape[2] for part in lookups) * SPARSE_COST <= first.size:
             values = torch.cat([part.backprops for part in lookups], 2)
             return (Sparse(values, torch.cat([part.positions for part in lookups], 2), first.size),)
-    elif len(parts) == 1:
-        return (first,)
+    elif len(parts) == 1 and (merged is None or isinstance(first, Positional)):
+        return (first if merged is None else first.settled(),)  # That has been reserved.
     reserve(first.backprops.shape[1] * first.size)
     return (Dense(_written_out(parts)),)
 
@@ -187,10 +210,18 @@ def _upright(outer: Outer) -> Outer:
     return outer
 
 
-def _merge_all(outers: dict[int, list[Outer]], reserve: Reserve) -> dict[int, tuple[Outer, ...]]:
-    outers = {key: own for key, own in outers.items() if own[0].backprops.numel() and own[0].size}
+def _plan_all(outers: dict[int, list[Outer]], reserve: Reserve) -> dict[int, _Plan]:
     fetched = iter(on_host([side for own in outers.values() for side in _scattered_rows(own)]))
     plans = {key: _plan(own, [next(fetched), next(fetched)]) for key, own in outers.items()}
+    for key, (_, span) in plans.items():
+        if span is not None:
+            matrix, outputs = outers[key][0].matrix, outers[key][0].backprops.shape[1]
+            reserve(span.rank * (matrix[span.side] + outputs * matrix[1 - span.side]))
+    return plans
+
+
+def _confirmed(work: Callable[[_Holds], T]) -> T:
+    """Do the work as if its claims held on a GPU, and again with a wait for each if any fails."""
     assumed: list[Tensor] = []
 
     def assume(claim: Tensor) -> bool:
@@ -199,14 +230,8 @@ def _merge_all(outers: dict[int, list[Outer]], reserve: Reserve) -> dict[int, tu
         assumed.append(claim)
         return True
 
-    for key, (_, span) in plans.items():
-        if span is not None:
-            matrix, outputs = outers[key][0].matrix, outers[key][0].backprops.shape[1]
-            reserve(span.rank * (matrix[span.side] + outputs * matrix[1 - span.side]))
-    merged = {key: _merge(outers[key], plans[key], assume) for key in outers}
-    if all(on_host(assumed)):
-        return merged
-    return {key: _merge(outers[key], plans[key], bool) for key in outers}
+    result = work(assume)
+    return result if all(on_host(assumed)) else work(bool)
 
 
 def _scattered_rows(outers: Sequence[Outer]) -> list[Tensor]:
@@ -267,8 +292,9 @@ def _find_joins(outers: Sequence[Outer], few: list[Tensor]) -> list[_Join]:
     return joins
 
 
-def _merge(outers: list[Outer], plan: _Plan, holds: Callable[[Tensor], bool]) -> tuple[Outer, ...]:
-    """Carry out as much of a plan as is true of all rows. `holds` decides a claim about them."""
+def _merge(outers: list[Outer], plan: _Plan, holds: _Holds, reserve: Reserve) -> tuple[Outer, ...]:
+    """Carry out as much of a plan as is true of all rows. Return nothing if the outer products
+    that are left cancel, and can only be written out."""
     if plan.span is not None:
         step = _samples_at_a_time(outers[0], len(plan.span.used))
         restated, is_equal = in_span(outers, plan.span, step)
@@ -281,7 +307,14 @@ def _merge(outers: list[Outer], plan: _Plan, holds: Callable[[Tensor], bool]) ->
             del kept[i]
             if to is not None:
                 kept[to] = _joined(kept[to], outers[i], side)
-    return tuple(kept.values())
+    left, first = tuple(kept.values()), outers[0]
+    step = _samples_at_a_time(first, first.backprops.shape[1] * len(left))
+    if len(left) == 1 or _cost(left) > first.size or holds(~cancels(left, step)):
+        return left
+    if any(outer.transposed != first.transposed for outer in left):
+        return ()
+    reserve(len(left) * (first.features.shape[2] + math.prod(first.backprops.shape[1:])))
+    return orthogonal(left)
 
 
 def _joined(one: Outer, other: Outer, shared: int) -> Outer:
