@@ -255,3 +255,14 @@ def test_uses_that_cancel_in_one_row():
         return net(x) - net(x * torch.tensor([1, -1]))
 
     assert_close(ntkit.ntk(odd_part, x)[7, 7], expected(odd_part, net, x)[7, 7], 1e-8)
+
+
+@pytest.mark.parametrize("scale", [1e-24, 1e20])
+def test_a_row_that_shares_no_factor_is_noticed_at_any_scale(scale):
+    features, others = (points(30, 1, 50, seed=seed, dtype=torch.float32) for seed in (0, 1))
+    shared = points(30, 1, 50, seed=2, dtype=torch.float32)
+    shared[0] *= scale
+    unlike = shared.clone()
+    unlike[0] = shared[0].flip(1)
+    outers = [Outer(shared, features), Outer(unlike, others)]
+    assert _merged(outers)[1] < 32 * torch.finfo(torch.float32).eps

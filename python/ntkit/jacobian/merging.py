@@ -324,6 +324,11 @@ def _joined(one: Outer, other: Outer, shared: int) -> Outer:
 
 def _same(one: Tensor, other: Tensor) -> Tensor:
     """Return whether they agree in every row, to the rounding that a factor has anyway."""
-    allowed, norm = _EQUAL * torch.finfo(one.dtype).eps, torch.linalg.vector_norm
-    close: Tensor = norm(one - other, dim=2) <= allowed * norm(one, dim=2)
+    limits, norm = torch.finfo(one.dtype), torch.linalg.vector_norm
+    floor, size = math.sqrt(limits.tiny * one.shape[2]), norm(one, dim=2)  # Squares underflow.
+    close: Tensor = (
+        norm(one - other, dim=2) + floor <= _EQUAL * limits.eps * size
+    ) & size.isfinite()
+    if not (close.is_cpu and close.all()):
+        close |= (one == other).all(2)
     return close.all()
