@@ -1,5 +1,6 @@
 """Runs backward passes that stop at the sites, and so need not form a parameter's gradient."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,15 +13,16 @@ from ntkit.arrays import real_entries, real_size
 from ntkit.extract.graph.forward import Run, backward_failure
 from ntkit.extract.graph.sites import Site
 from ntkit.extract.meter import Meter
-from ntkit.memory import keep_to_budget, return_freed_memory
+from ntkit.memory import chosen_budget, keep_to_budget, return_freed_memory
 from ntkit.torch_internals import results_of, with_memory
 
 # It takes a site and the gradient by its node's value, and gives each sample's own sum over rows.
 Summation: TypeAlias = Callable[[Site, Tensor], Tensor]
 
 # After so many bytes of sums and of feature maps, what a spent graph has freed goes back to the
-# system. glibc would keep it, and seldom use it again.
-_RETURN_AFTER = 2**25
+# system. glibc would keep it, and seldom use it again. That slows the pass, which must then map its
+# temporaries afresh, so it needs a budget or a graph with at least so many bytes at its sites.
+_RETURN_AFTER, _WORTH_RETURNING = 2**25, 2**27
 _NARROW = 8  # A product is narrow if it has this many times as many features as values.
 
 
@@ -54,6 +56,11 @@ def _drop_zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ..
     return tuple(one if one is not None and one.any() else None for one in gradients)
 
 
+def _is_worth_returning(run: Run) -> bool:
+    values = sum({site.node: math.prod(site.shape) for site in run.graph.sites}.values())
+    return chosen_budget() < math.inf or values * run.output.element_size() >= _WORTH_RETURNING
+
+
 def _pull_and_sum(
     run: Run,
     cotangent: Tensor,
@@ -70,7 +77,7 @@ def _pull_and_sum(
     """
     keep_to_budget()
     sites, results, handles = run.graph.sites, dict[int, Tensor](), []
-    written = 0
+    written, returning = 0, last and cotangent.is_cpu and _is_worth_returning(run)
 
     def take(i: int, gradients: Sequence[Tensor | None]) -> None:
         nonlocal written
@@ -79,7 +86,7 @@ def _pull_and_sum(
         if last and i in sums:
             sites[i] = site._replace(features=None, gain=1.0, convolution=None, by_image=None)
             written += results[i].nbytes + (gradient.nbytes if site.convolution else 0)
-            if written > _RETURN_AFTER and gradient.is_cpu:
+            if returning and written > _RETURN_AFTER:
                 written = 0
                 return_freed_memory()
 
