@@ -1,6 +1,7 @@
 """A weight that a differential operator uses many times keeps one use for each derivative."""
 
 import copy
+import math
 import pickle
 import random
 
@@ -13,7 +14,7 @@ from torch.nn.utils.parametrizations import weight_norm
 import ntkit
 import oracle
 import zoo
-from ntkit.jacobian.merging import consolidate
+from ntkit.jacobian.merging import consolidate, multiply_into, spaced_rows
 from ntkit.jacobian.parts import Dense, Outer
 from ntkit.kernel.request import Request
 from oracle import assert_close, points
@@ -266,3 +267,16 @@ def test_a_row_that_shares_no_factor_is_noticed_at_any_scale(scale):
     unlike[0] = shared[0].flip(1)
     outers = [Outer(shared, features), Outer(unlike, others)]
     assert _merged(outers)[1] < 32 * torch.finfo(torch.float32).eps
+
+
+@pytest.mark.parametrize("budget", [math.inf, 4e6])
+def test_spaced_rows_are_filled_in_several_steps(budget):
+    left, right = points(301, 32, 3), points(301, 3, 32, seed=1)
+
+    def empty(shape):
+        return left.new_full(shape, math.nan)
+
+    with ntkit.memory_budget(budget), spaced_rows(301, 1024, left, empty) as out:
+        multiply_into(out, left, right)
+    assert_close(out, (left @ right).flatten(1))
+    assert not out.is_contiguous() and out.as_strided((301 * out.stride(0),), (1,)).isfinite().all()

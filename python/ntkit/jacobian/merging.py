@@ -9,7 +9,8 @@ so a GPU is waited for twice. That confirmation also shows whether what is left 
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -38,6 +39,7 @@ _THIN = 4  # A matrix with no more rows or columns than this is too thin for a m
 _MOST_KEPT = 32  # Outer products of one use. Each takes a few calls of torch's to merge.
 _PAGE, _LINE = 4096, 64  # Bytes.
 _MANY = 256  # With fewer rows, spacing them costs more in writing than it saves in the kernel.
+_SCRATCH = 2**21  # Bytes of products that wait in the cache to be copied.
 _STACKED = 2**19  # Numbers in the factors that one batched product takes.
 
 
@@ -76,16 +78,32 @@ def worth_pairing(samples: int, outputs: int, positions: int, fan_in: int, fan_o
     return paired < written and held < size
 
 
+@contextmanager
 def spaced_rows(
     rows: int, size: int, like: Tensor, empty: Callable[[tuple[int, int]], Tensor]
-) -> Tensor:
-    """Allocate rows of gradients by `empty`. Rows that lay a whole number of pages apart would
-    compete for the same few lines of a CPU's cache, so those are a line further apart."""
+) -> Iterator[Tensor]:
+    """Allocate rows of gradients by `empty`, to be written inside the block. Rows that lay a whole
+    number of pages apart would compete for the same few lines of a CPU's cache, so those are a line
+    further apart."""
     if not like.is_cpu or rows < _MANY or size * like.element_size() % _PAGE:
-        return empty((rows, size))
+        yield empty((rows, size))
+        return
     spaced = empty((rows, size + _LINE // like.element_size()))
-    spaced[:, size:] = 0
-    return spaced[:, :size]
+    yield spaced[:, :size]
+    spaced[:, size:] = 0  # Doing this first would leave one thread to map all the pages.
+
+
+def multiply_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """Write a batched matrix product to the rows of `out`, which may be spaced apart. Torch would
+    fill those by one small product after another, and share each of them among its threads."""
+    out = out.view(len(left), left.shape[1], right.shape[2])
+    if out.is_contiguous():
+        torch.bmm(left, right, out=out)
+        return
+    step = max(int(min(_SCRATCH, chosen_budget() / 32)) // out[0].nbytes, 1)
+    scratch = out.new_empty(out[:step].shape)
+    for to, one, other in zip(*(t.split(step) for t in (out, left, right)), strict=True):
+        to.copy_(torch.bmm(one, other, out=scratch[: len(to)]))
 
 
 def consolidate(
@@ -193,14 +211,13 @@ def _sum_of_products(outers: Sequence[Outer]) -> Tensor:
     step = _samples_at_a_time(outers[0], g.shape[1] * len(outers))
     fresh = partial(allocate, dtype=g.dtype, device=g.device)
     empty = fresh if chosen_budget() == math.inf else g.new_empty
-    if g.shape[1] == 1:
-        total = spaced_rows(len(g), rows * columns, g, empty).unsqueeze(1)
-    else:  # A product reads all of a sample's outputs as one row.
-        total = empty((*g.shape[:2], rows * columns))
-    for some in (slice(start, start + step) for start in range(0, len(g), step)):
-        down, along = (side.flatten(0, 1) for side in stacked_sides(outers, some))
-        torch.bmm(down.mT, along, out=total[some].view(len(down), rows, columns))
-    return total
+    # A product reads all of a sample's outputs as one row, so those cannot be spaced apart.
+    shape, is_single = (len(g), g.shape[1] * rows * columns), g.shape[1] == 1
+    with spaced_rows(*shape, g, empty) if is_single else nullcontext(empty(shape)) as total:
+        for some in (slice(start, start + step) for start in range(0, len(g), step)):
+            down, along = (side.flatten(0, 1) for side in stacked_sides(outers, some))
+            multiply_into(total[some], down.mT, along)
+    return total.unflatten(1, (g.shape[1], rows * columns))
 
 
 def _upright(outer: Outer) -> Outer:

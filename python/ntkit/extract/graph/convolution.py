@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
 from ntkit.extract.meter import Meter
+from ntkit.jacobian.merging import multiply_into
 from ntkit.torch_internals import saved
 
 # Patches are gathered by an index for so many images, with lines and patches no larger than these.
@@ -88,4 +89,4 @@ class Convolution(NamedTuple):
             else:
                 entries = functional.pad(self.images[images].flatten(1), (1, 0))
                 patches = entries.index_select(1, places).view(len(to), positions, -1)
-            torch.bmm(own.flatten(2), patches, out=to.view(len(to), width, -1))
+            multiply_into(to, own.flatten(2), patches)

@@ -11,7 +11,13 @@ from ntkit.extract.graph.ownership import Layout
 from ntkit.extract.graph.sites import Site
 from ntkit.extract.graph.views import View, long_shape
 from ntkit.extract.meter import Meter
-from ntkit.jacobian.merging import spaced_rows, worth_factoring, worth_keeping, worth_pairing
+from ntkit.jacobian.merging import (
+    multiply_into,
+    spaced_rows,
+    worth_factoring,
+    worth_keeping,
+    worth_pairing,
+)
 from ntkit.jacobian.parts import Dense, Outer, Part, Positional, Sparse
 from ntkit.torch_internals import results_of
 
@@ -75,14 +81,14 @@ def _sum_rows(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Ten
 def _sum_products(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Tensor:
     samples, convolution = layout.samples, site.convolution
     size = site.width * (site.fan_in or 1)
-    out = spaced_rows(samples, size, gradient, lambda shape: meter.empty(shape, meter.dtype))
-    if convolution and layout.table is None and (layout.outer, len(gradient)) == (1, samples):
-        convolution.by_image(gradient, out, meter)
-        return out
-    features = site.lent_features()
-    f, g = layout.split(at_precision(features, meter.dtype)), layout.split(site.backprops(gradient))
-    down, along = (f, g) if site.transposed else (g, f)
-    torch.bmm(down.mT, along, out=out.view(samples, down.shape[2], along.shape[2]))
+    with spaced_rows(samples, size, gradient, partial(meter.empty, dtype=meter.dtype)) as out:
+        if convolution and layout.table is None and (layout.outer, len(gradient)) == (1, samples):
+            convolution.by_image(gradient, out, meter)
+        else:
+            f = layout.split(at_precision(site.lent_features(), meter.dtype))
+            g = layout.split(site.backprops(gradient))
+            down, along = (f, g) if site.transposed else (g, f)
+            multiply_into(out, down.mT, along)
     return out
 
 
