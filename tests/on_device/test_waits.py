@@ -11,7 +11,7 @@ from torch.nn.utils.parametrizations import weight_norm
 import ntkit
 import zoo
 from ntkit.networks.factories import convert
-from oracle import points
+from oracle import assert_close, kernel, points
 
 
 def stack(depth, between=nn.GELU, wrap=lambda layer: layer):
@@ -99,3 +99,16 @@ def test_explicit_gradients_wait_no_more_for_more_parameters(device, waits):
         return len(waits(lambda: ntkit.Kernel(net.to(device, torch.float64), x)))
 
     assert count(2) == count(6)
+
+
+@pytest.mark.parametrize("reach", [1, 6])
+def test_uses_that_cancel_are_noticed_after_the_one_wait(reach, device):
+    def forward(m, x):
+        steps = torch.arange(-reach, reach + 1, dtype=x.dtype, device=x.device).unsqueeze(1)
+        weights = steps.square() - steps.square().mean()
+        return (m.net(x.unsqueeze(1) + 1e-3 * steps) * weights).sum(1)
+
+    hidden = nn.Linear(3, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh()
+    net, x = zoo.Net(forward, net=nn.Sequential(*hidden, nn.Linear(128, 1))), points(4, 3)
+    expected = kernel(net, x)
+    assert_close(ntkit.ntk(net.to(device), x.to(device)).cpu(), expected, 1e-8)
