@@ -1,6 +1,7 @@
 """A weight that a differential operator uses many times keeps one use for each derivative."""
 
 import copy
+import math
 import pickle
 import random
 
@@ -13,7 +14,7 @@ from torch.nn.utils.parametrizations import weight_norm
 import ntkit
 import oracle
 import zoo
-from ntkit.jacobian.merging import consolidate
+from ntkit.jacobian.merging import consolidate, multiply_into, spaced_rows
 from ntkit.jacobian.parts import Dense, Outer
 from ntkit.kernel.request import Request
 from oracle import assert_close, points
@@ -206,3 +207,76 @@ def test_a_few_long_rows(outputs):
     assert torch.equal(own, own.transpose(0, 1))
     cross = ntkit.ntk(net, x, other, outputs=outputs)
     assert_close(cross, oracle.kernel(net, x, other, outputs=outputs))
+
+
+def _stencil(net, x, reach=1):
+    """A second difference, from one call on all the points."""
+    steps = torch.arange(-reach, reach + 1, dtype=x.dtype)
+    weights = steps.square() - steps.square().mean()
+    return (net(x.unsqueeze(1) + 1e-3 * steps.unsqueeze(1)) * weights.unsqueeze(1)).sum(1)
+
+
+def _both_ways(net, x):
+    def tied(x):
+        return net[4]((net[:4](x) @ net[2].weight).tanh())
+
+    return tied(x + 1e-6) - tied(x)
+
+
+DIFFERENCES = {
+    "three calls": (lambda net, x: net(x + 1e-3) - 2 * net(x) + net(x - 1e-3), Outer),
+    "one call": (_stencil, Outer),
+    "many positions": (lambda net, x: _stencil(net, x, reach=6), Dense),
+    "a weight and its transpose": (_both_ways, None),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, weight_norm])
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_uses_that_cancel_lose_no_more_than_in_autograd(name, outputs, wrap):
+    (difference, form), net, x = DIFFERENCES[name], network(2, outputs, 128, wrap), points(4, 2)
+
+    def residual(x):
+        return difference(net, x)
+
+    dense = expected(residual, net, x)
+    assert_close(ntkit.ntk(residual, x), dense, 1e-8)
+    assert_close(ntkit.ntk(residual, x, x[:2]), dense[:, : 2 * outputs], 1e-8)
+    assert_close(ntkit.Kernel(residual, x).diagonal(), dense.diagonal(), 1e-8)
+    if form and wrap is not weight_norm:
+        assert {type(part) for part in parts_of(residual, x)} == {form}
+
+
+def test_uses_that_cancel_in_one_row():
+    net, x = network(2, 1), points(40, 2)
+    x[7, 1] = 1e-6
+
+    def odd_part(x):
+        return net(x) - net(x * torch.tensor([1, -1]))
+
+    assert_close(ntkit.ntk(odd_part, x)[7, 7], expected(odd_part, net, x)[7, 7], 1e-8)
+
+
+@pytest.mark.parametrize("scale", [1e-24, 1e20])
+def test_a_row_that_shares_no_factor_is_noticed_at_any_scale(scale):
+    features, others = (points(30, 1, 50, seed=seed, dtype=torch.float32) for seed in (0, 1))
+    shared = points(30, 1, 50, seed=2, dtype=torch.float32)
+    shared[0] *= scale
+    unlike = shared.clone()
+    unlike[0] = shared[0].flip(1)
+    outers = [Outer(shared, features), Outer(unlike, others)]
+    assert _merged(outers)[1] < 32 * torch.finfo(torch.float32).eps
+
+
+@pytest.mark.parametrize("budget", [math.inf, 4e6])
+def test_spaced_rows_are_filled_in_several_steps(budget):
+    left, right = points(301, 32, 3), points(301, 3, 32, seed=1)
+
+    def empty(shape):
+        return left.new_full(shape, math.nan)
+
+    with ntkit.memory_budget(budget), spaced_rows(301, 1024, left, empty) as out:
+        multiply_into(out, left, right)
+    assert_close(out, (left @ right).flatten(1))
+    assert not out.is_contiguous() and out.as_strided((301 * out.stride(0),), (1,)).isfinite().all()

@@ -3,25 +3,30 @@
 The derivatives of a model repeat many of its factors, and two outer products that share a factor
 are one. Others have factors that are only combinations of one another, which `spans.py` reduces.
 Both are planned on a few rows, fetched to the host once, and then confirmed on all rows together,
-so a GPU is waited for twice.
+so a GPU is waited for twice. That confirmation also shows whether what is left cancels.
 """
 
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ntkit.arrays import on_host
-from ntkit.jacobian.parts import Dense, Outer, Part, Projected, Reserve, Sparse, add_up
+from ntkit.jacobian.cancellation import cancels, orthogonal, positions_cancel
+from ntkit.jacobian.parts import Dense, Outer, Part, Positional, Projected, Reserve, Sparse, add_up
 from ntkit.jacobian.spans import Span, guess_spans, in_span, stacked_sides
 from ntkit.memory import allocate, chosen_budget
+
+T = TypeVar("T")
+_Holds: TypeAlias = Callable[[Tensor], bool]  # It decides a claim about all rows.
 
 SPARSE_COST = 16  # A sparse entry costs at least this many dense ones.
 _FEW = 4  # Samples. Most pairs of factors differ within them.
@@ -34,6 +39,7 @@ _THIN = 4  # A matrix with no more rows or columns than this is too thin for a m
 _MOST_KEPT = 32  # Outer products of one use. Each takes a few calls of torch's to merge.
 _PAGE, _LINE = 4096, 64  # Bytes.
 _MANY = 256  # With fewer rows, spacing them costs more in writing than it saves in the kernel.
+_SCRATCH = 2**21  # Bytes of products that wait in the cache to be copied.
 _STACKED = 2**19  # Numbers in the factors that one batched product takes.
 
 
@@ -72,16 +78,32 @@ def worth_pairing(samples: int, outputs: int, positions: int, fan_in: int, fan_o
     return paired < written and held < size
 
 
+@contextmanager
 def spaced_rows(
     rows: int, size: int, like: Tensor, empty: Callable[[tuple[int, int]], Tensor]
-) -> Tensor:
-    """Allocate rows of gradients by `empty`. Rows that lay a whole number of pages apart would
-    compete for the same few lines of a CPU's cache, so those are a line further apart."""
+) -> Iterator[Tensor]:
+    """Allocate rows of gradients by `empty`, to be written inside the block. Rows that lay a whole
+    number of pages apart would compete for the same few lines of a CPU's cache, so those are a line
+    further apart."""
     if not like.is_cpu or rows < _MANY or size * like.element_size() % _PAGE:
-        return empty((rows, size))
+        yield empty((rows, size))
+        return
     spaced = empty((rows, size + _LINE // like.element_size()))
-    spaced[:, size:] = 0
-    return spaced[:, :size]
+    yield spaced[:, :size]
+    spaced[:, size:] = 0  # Doing this first would leave one thread to map all the pages.
+
+
+def multiply_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """Write a batched matrix product to the rows of `out`, which may be spaced apart. Torch would
+    fill those by one small product after another, and share each of them among its threads."""
+    out = out.view(len(left), left.shape[1], right.shape[2])
+    if out.is_contiguous():
+        torch.bmm(left, right, out=out)
+        return
+    step = max(int(min(_SCRATCH, chosen_budget() / 32)) // out[0].nbytes, 1)
+    scratch = out.new_empty(out[:step].shape)
+    for to, one, other in zip(*(t.split(step) for t in (out, left, right)), strict=True):
+        to.copy_(torch.bmm(one, other, out=scratch[: len(to)]))
 
 
 def consolidate(
@@ -89,7 +111,25 @@ def consolidate(
 ) -> tuple[dict[int, tuple[Part, ...]], set[int]]:
     """Return each parameter's new parts, and the parameters that have no factored form."""
     alike = {key: outers for key, own in parts.items() if len(outers := _alike(own)) > 1}
-    merged = _merge_all({key: list(map(_upright, own)) for key, own in alike.items()}, reserve)
+    uses = {
+        key: list(map(_upright, own))
+        for key, own in alike.items()
+        if own[0].backprops.numel() and own[0].size
+    }
+    plans = _plan_all(uses, reserve)
+    paired = {
+        key: own[0]
+        for key, own in parts.items()
+        if len(own) == 1 and isinstance(own[0], Positional)
+    }
+
+    def merge_all(holds: _Holds) -> dict[int, tuple[Outer, ...]]:
+        merged = {key: _merge(own, plans[key], holds, reserve) for key, own in uses.items()}
+        if paired and not holds(~positions_cancel(list(paired.values()))):
+            merged |= dict.fromkeys(paired, ())
+        return merged
+
+    merged = _confirmed(merge_all)
     unfactored = {
         key
         for key, own in parts.items()
@@ -109,8 +149,9 @@ def _alike(parts: Sequence[Part]) -> list[Outer]:
 def _cheapest(
     parts: Sequence[Part], merged: tuple[Outer, ...] | None, reserve: Reserve
 ) -> tuple[Part, ...]:
+    """`merged` is None if there was nothing to merge, and empty if the parts cancel."""
     first, lookups = parts[0], [part for part in parts if isinstance(part, Sparse)]
-    if merged is not None:
+    if merged:
         parts = (
             [dataclasses.replace(first, outers=merged)] if isinstance(first, Projected) else merged
         )
@@ -120,8 +161,8 @@ def _cheapest(
         if sum(part.positions.shape[2] for part in lookups) * SPARSE_COST <= first.size:
             values = torch.cat([part.backprops for part in lookups], 2)
             return (Sparse(values, torch.cat([part.positions for part in lookups], 2), first.size),)
-    elif len(parts) == 1:
-        return (first,)
+    elif len(parts) == 1 and (merged is None or isinstance(first, Positional)):
+        return (first if merged is None else first.settled(),)  # That has been reserved.
     reserve(first.backprops.shape[1] * first.size)
     return (Dense(_written_out(parts)),)
 
@@ -170,14 +211,13 @@ def _sum_of_products(outers: Sequence[Outer]) -> Tensor:
     step = _samples_at_a_time(outers[0], g.shape[1] * len(outers))
     fresh = partial(allocate, dtype=g.dtype, device=g.device)
     empty = fresh if chosen_budget() == math.inf else g.new_empty
-    if g.shape[1] == 1:
-        total = spaced_rows(len(g), rows * columns, g, empty).unsqueeze(1)
-    else:  # A product reads all of a sample's outputs as one row.
-        total = empty((*g.shape[:2], rows * columns))
-    for some in (slice(start, start + step) for start in range(0, len(g), step)):
-        down, along = (side.flatten(0, 1) for side in stacked_sides(outers, some))
-        torch.bmm(down.mT, along, out=total[some].view(len(down), rows, columns))
-    return total
+    # A product reads all of a sample's outputs as one row, so those cannot be spaced apart.
+    shape, is_single = (len(g), g.shape[1] * rows * columns), g.shape[1] == 1
+    with spaced_rows(*shape, g, empty) if is_single else nullcontext(empty(shape)) as total:
+        for some in (slice(start, start + step) for start in range(0, len(g), step)):
+            down, along = (side.flatten(0, 1) for side in stacked_sides(outers, some))
+            multiply_into(total[some], down.mT, along)
+    return total.unflatten(1, (g.shape[1], rows * columns))
 
 
 def _upright(outer: Outer) -> Outer:
@@ -187,10 +227,18 @@ def _upright(outer: Outer) -> Outer:
     return outer
 
 
-def _merge_all(outers: dict[int, list[Outer]], reserve: Reserve) -> dict[int, tuple[Outer, ...]]:
-    outers = {key: own for key, own in outers.items() if own[0].backprops.numel() and own[0].size}
+def _plan_all(outers: dict[int, list[Outer]], reserve: Reserve) -> dict[int, _Plan]:
     fetched = iter(on_host([side for own in outers.values() for side in _scattered_rows(own)]))
     plans = {key: _plan(own, [next(fetched), next(fetched)]) for key, own in outers.items()}
+    for key, (_, span) in plans.items():
+        if span is not None:
+            matrix, outputs = outers[key][0].matrix, outers[key][0].backprops.shape[1]
+            reserve(span.rank * (matrix[span.side] + outputs * matrix[1 - span.side]))
+    return plans
+
+
+def _confirmed(work: Callable[[_Holds], T]) -> T:
+    """Do the work as if its claims held on a GPU, and again with a wait for each if any fails."""
     assumed: list[Tensor] = []
 
     def assume(claim: Tensor) -> bool:
@@ -199,14 +247,8 @@ def _merge_all(outers: dict[int, list[Outer]], reserve: Reserve) -> dict[int, tu
         assumed.append(claim)
         return True
 
-    for key, (_, span) in plans.items():
-        if span is not None:
-            matrix, outputs = outers[key][0].matrix, outers[key][0].backprops.shape[1]
-            reserve(span.rank * (matrix[span.side] + outputs * matrix[1 - span.side]))
-    merged = {key: _merge(outers[key], plans[key], assume) for key in outers}
-    if all(on_host(assumed)):
-        return merged
-    return {key: _merge(outers[key], plans[key], bool) for key in outers}
+    result = work(assume)
+    return result if all(on_host(assumed)) else work(bool)
 
 
 def _scattered_rows(outers: Sequence[Outer]) -> list[Tensor]:
@@ -267,8 +309,9 @@ def _find_joins(outers: Sequence[Outer], few: list[Tensor]) -> list[_Join]:
     return joins
 
 
-def _merge(outers: list[Outer], plan: _Plan, holds: Callable[[Tensor], bool]) -> tuple[Outer, ...]:
-    """Carry out as much of a plan as is true of all rows. `holds` decides a claim about them."""
+def _merge(outers: list[Outer], plan: _Plan, holds: _Holds, reserve: Reserve) -> tuple[Outer, ...]:
+    """Carry out as much of a plan as is true of all rows. Return nothing if the outer products
+    that are left cancel, and can only be written out."""
     if plan.span is not None:
         step = _samples_at_a_time(outers[0], len(plan.span.used))
         restated, is_equal = in_span(outers, plan.span, step)
@@ -281,7 +324,14 @@ def _merge(outers: list[Outer], plan: _Plan, holds: Callable[[Tensor], bool]) ->
             del kept[i]
             if to is not None:
                 kept[to] = _joined(kept[to], outers[i], side)
-    return tuple(kept.values())
+    left, first = tuple(kept.values()), outers[0]
+    step = _samples_at_a_time(first, first.backprops.shape[1] * len(left))
+    if len(left) == 1 or _cost(left) > first.size or holds(~cancels(left, step)):
+        return left
+    if any(outer.transposed != first.transposed for outer in left):
+        return ()
+    reserve(len(left) * (first.features.shape[2] + math.prod(first.backprops.shape[1:])))
+    return orthogonal(left)
 
 
 def _joined(one: Outer, other: Outer, shared: int) -> Outer:
@@ -291,6 +341,11 @@ def _joined(one: Outer, other: Outer, shared: int) -> Outer:
 
 def _same(one: Tensor, other: Tensor) -> Tensor:
     """Return whether they agree in every row, to the rounding that a factor has anyway."""
-    allowed, norm = _EQUAL * torch.finfo(one.dtype).eps, torch.linalg.vector_norm
-    close: Tensor = norm(one - other, dim=2) <= allowed * norm(one, dim=2)
+    limits, norm = torch.finfo(one.dtype), torch.linalg.vector_norm
+    floor, size = math.sqrt(limits.tiny * one.shape[2]), norm(one, dim=2)  # Squares underflow.
+    close: Tensor = (
+        norm(one - other, dim=2) + floor <= _EQUAL * limits.eps * size
+    ) & size.isfinite()
+    if not (close.is_cpu and close.all()):
+        close |= (one == other).all(2)
     return close.all()
