@@ -177,8 +177,23 @@ def test_state_that_cannot_be_watched_is_read_at_every_call():
 
 def test_a_function_with_side_effects_only_sees_real_data():
     net, seen = ntkit.MLP([3, 4, 1]), []
-    ntkit.ntk(lambda x: seen.append(x) or net(x), points(5, 3).float())
-    assert {x.shape for x in seen} == {(5, 3)}
+    ntkit.ntk(lambda x: seen.append(x) or net(x), given := points(5, 3).float())
+    assert {tuple(row) for x in seen for row in x.tolist()} == set(map(tuple, given.tolist()))
+    assert all(len(x) for x in seen)
+
+
+def _write_sum(to: torch.Tensor, h: torch.Tensor):
+    to.copy_(h.detach().sum(0))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_script_that_leaves_a_batchs_sum_in_a_constant_is_no_chain():
+    write, kept = torch.jit.script(_write_sum), torch.ones(3, dtype=torch.float64)
+    net = zoo.Net(lambda m, x: write(kept, x) or m.a(x + kept), a=nn.Linear(3, 1))
+    assert recognise.recognise_chain(net) is None
+    assert kept.tolist() == [1, 1, 1]  # The placeholder's sum has not reached it.
+    with pytest.raises(ntkit.NTKError, match="samples interact"):
+        ntkit.ntk(net, points(5, 3))
 
 
 @pytest.mark.parametrize("refers_to_itself", [False, True])

@@ -115,7 +115,7 @@ def _recognise_simple(model: Any, snapshot: Snapshot) -> Chain | None:
     def traced() -> Chain | None:
         if modules:
             changes.begin(modules)
-        chain = trace_chain(model)
+        chain = trace_chain(model, is_opaque=False)
         if not snapshot.holds():  # A list can still grow, by `+=` on a local name for it.
             raise Opaque
         return chain
@@ -137,12 +137,13 @@ def _recognise_opaque(model: nn.Module) -> Chain | None:
 
     def traced() -> Chain | None:
         changes.begin(modules)  # The trace lets nothing write to a tensor.
-        chain = _with_numbers(trace_chain(model))
+        chain = _with_numbers(trace_chain(model, is_opaque=True))
         if chain is None or not _is_sound(chain, own):
             return None
         if (signature := _signature(model, chain)) != _LAST_SIGNATURE:
             # A counter or a private generator would show as a difference between two traces.
-            drawn, again = python_random_state(), _with_numbers(trace_chain(model))
+            drawn = python_random_state()
+            again = _with_numbers(trace_chain(model, is_opaque=True))
             if not again or signature != _signature(model, again) or drawn != python_random_state():
                 return None
             _LAST_SIGNATURE[:] = signature

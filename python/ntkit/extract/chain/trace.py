@@ -9,6 +9,7 @@ is recognised is the same for every batch, treats each sample alone, and has the
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from ntkit.backend.portable import Layer
 from ntkit.extract.chain.encoding import OPERATIONS, Encoding, Recorder
 from ntkit.networks.activations import ACTIVATIONS
-from ntkit.torch_internals import base_of, gradient_hooks
+from ntkit.torch_internals import DispatchMode, base_of, gradient_hooks
 
 
 class Chain(NamedTuple):
@@ -78,6 +79,7 @@ class _Trace(TorchFunctionMode):
         self.wrapped: set[int] = set()  # Those that have been given a leading axis of one.
         self.retired: list[Tensor] = []  # Held, so that no id is reused.
         self.refused = False  # Stays set even if the model catches the exception.
+        self.is_in_a_call = False
         self.x = self.placeholder(())
         self.recorder = Recorder(self.x)
         self.sources = {id(self.x): self.x}  # For each placeholder, its first layer's input.
@@ -93,6 +95,7 @@ class _Trace(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         try:
+            self.is_in_a_call = True
             # With grad off this is a no_grad block or a custom Function, whose derivative differs.
             _expect(torch.is_grad_enabled())
             _expect(not torch.is_autocast_enabled("cpu") and not torch.is_autocast_enabled("cuda"))
@@ -107,6 +110,8 @@ class _Trace(TorchFunctionMode):
         except Exception:
             self.refused = True
             raise _Unrecognised from None
+        finally:
+            self.is_in_a_call = False
 
     def is_data(self, value: object) -> bool:
         """Return whether a further result of the model is sure to depend on no parameter."""
@@ -160,10 +165,26 @@ class _Trace(TorchFunctionMode):
         return made
 
 
-def trace_chain(model: Callable[..., Any]) -> Chain | None:
+class _NothingUnseen(DispatchMode):
+    """Ends the trace at an operation that bypasses it, as those of TorchScript and of C++ do. One
+    of them could write something of the batch into a tensor that passes for a constant."""
+
+    def __init__(self, trace: _Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._trace.is_in_a_call:
+            self._trace.refused = True
+            raise _Unrecognised
+        return func(*args, **kwargs or {})
+
+
+def trace_chain(model: Callable[..., Any], is_opaque: bool) -> Chain | None:
+    """A model `is_opaque` if its code has not been read, and so may call anything."""
     trace = _Trace()
     try:
-        with trace:
+        with _NothingUnseen(trace) if is_opaque else nullcontext(), trace:
             output = model(trace.x)
     except Exception:  # A real error comes again, with its cause, when the model meets real data.
         return None
