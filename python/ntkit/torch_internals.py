@@ -64,6 +64,7 @@ _ESSENTIAL = (
     *("_C._set_graph_executor_optimize", "_C._set_grad_enabled", "_C._InferenceMode"),
     *("nn.modules.module._global_forward_hooks", "nn.modules.module._global_forward_pre_hooks"),
     *("nn.modules.module._global_forward_hooks_always_called", "Tensor._version"),
+    "nn.utils.parametrize._cache",
 )
 # Only a kernel that is attached to autograd needs these.
 _TO_ATTACH = (
@@ -276,6 +277,11 @@ def mode_restorer() -> Callable[[], None]:
         core._set_graph_executor_optimize(optimise)
 
     return restore
+
+
+def cached_weights() -> dict[Any, Any]:
+    """Return the table that is filled inside `parametrize.cached()`."""
+    return nn.utils.parametrize._cache
 
 
 def enable_dnn_library(on_gpu: bool, enabled: bool) -> None:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 import ntkit
@@ -317,3 +318,15 @@ def test_a_module_that_knows_its_parts_by_identity(variant):
     expected = oracle.kernel(net.double(), x.double())
     assert_close(widened, expected)
     assert_close(own, expected, 1e-5)
+
+
+@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, parametrizations.orthogonal])
+def test_cached_parametrisations_are_left_to_the_user(wrap):
+    net, x = gelu(), points(5, 2)
+    wrap(net[0])
+    kernel, expected = oracle.kernel(net, x), torch.autograd.grad(net(x).sum(), net.parameters())
+    with parametrize.cached():
+        for _ in range(2):
+            assert_close(ntkit.ntk(net, x), kernel)
+        actual = torch.autograd.grad(net(x).sum(), net.parameters())
+    assert all(map(torch.equal, actual, expected))

@@ -314,14 +314,25 @@ def test_a_value_that_the_model_caches():
     net, x = zoo.CHAINS["sine"](), points(4, 3)
     parametrizations.orthogonal(net.a)
     for_b = {"params": list(net.b.parameters())}
-    with parametrize.cached():
-        for _ in range(2):  # The cache outlasts the first call.
-            with pytest.raises(ntkit.NTKError, match="cached in an earlier run"):
-                attached(net, x, **for_b)
-    expected = gradients(attached(net, x, **for_b), list(net.parameters()))
-    with parametrize.cached():
-        net(x)
-        assert_same_gradients(gradients(attached(net, x, **for_b), [*net.parameters()]), expected)
+    expected = gradients(attached(net, x, **for_b), own := list(net.parameters()))
+    for before in (lambda: None, lambda: ntkit.ntk(net, x), lambda: net(x)):
+        with parametrize.cached():
+            before()
+            assert_same_gradients(gradients(attached(net, x, **for_b), own), expected)
+
+
+@pytest.mark.parametrize("plain_call_first", [False, True])
+def test_a_cache_of_the_users_own(plain_call_first):
+    net, x, kept = zoo.CHAINS["sine"](), points(4, 3), {}
+
+    def model(x):
+        return net.b(torch.sin(x @ kept.setdefault("weight", 2 * net.a.weight).T))
+
+    for_b = {"params": list(net.b.parameters())}
+    if plain_call_first:
+        ntkit.ntk(model, x, **for_b)
+    with pytest.raises(ntkit.NTKError, match="cached in an earlier run"):
+        attached(model, x, **for_b)
 
 
 def test_a_computed_tensor_that_is_also_in_a_weight_from_beforehand():

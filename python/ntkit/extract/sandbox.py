@@ -74,6 +74,7 @@ class Sandbox:
         self._thread, self._changes = threading.get_ident(), Changes()
         self._copier = Copier(stand_ins.of)
         self._twin: Callable[..., Any] | None = None  # What is called.
+        self._cached = set(internals.cached_weights())
         self._calling = False
         self._recomputing: nn.Module | None = None
         self._met: set[tuple[int, ...]] = set()  # Ids of each module called, and its parameters.
@@ -97,8 +98,15 @@ class Sandbox:
 
     def _close(self) -> None:
         internals.remove_global_hooks((self._enter, self._leave))
-        self._changes.undo()
+        self._undo()
         self._open.discard(self)
+
+    def _undo(self) -> None:
+        self._changes.undo()
+        # A weight that was cached from stand-ins would cut the user's own off from its gradient.
+        cache = internals.cached_weights()
+        for key in cache.keys() - self._cached:
+            cache.pop(key, None)
 
     @staticmethod
     def is_own_hook(hook: object) -> bool:
@@ -139,7 +147,7 @@ class Sandbox:
     def rewind(self) -> None:
         """Put the model's state back as it was at first."""
         if self._twin is not None:
-            self._changes.undo()
+            self._undo()
             self.stand_ins.rewind()
             self._copier, self._twin = Copier(self.stand_ins.of), None
 

@@ -16,6 +16,13 @@ Values: TypeAlias = Mapping[int, tuple[Tensor, bool]]
 
 # The two ways to put a hook on a gradient, which the graph does not show.
 _HOOKING = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
+_MARK = "_ntkit_stand_in"
+
+
+def is_stand_in(leaf: Tensor) -> bool:
+    """Return whether any run has made this leaf. A value that a model caches leads to its
+    stand-ins long after the run."""
+    return _MARK in vars(leaf)
 
 
 class NeedsConversion(BaseException):
@@ -89,6 +96,7 @@ class StandIns(TorchFunctionMode):
             copy.requires_grad_()
         for hook in internals.gradient_hooks(tensor) if trainable else ():
             self.add_hook(tensor, copy, hook)
+        vars(copy)[_MARK] = True
         return copy
 
     def add_hook(self, tensor: Tensor, copy: Tensor, hook: Callable[..., Any]) -> None:

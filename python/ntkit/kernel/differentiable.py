@@ -22,7 +22,6 @@ from ntkit.backend.tiles import mirror_image
 from ntkit.errors import NTKMemoryError, NTKRuntimeError, NTKTypeError, NTKValueError
 from ntkit.extract.attached.checks import confirmed
 from ntkit.extract.attached.factors import attached_jacobian
-from ntkit.extract.attached.leaves import Marked
 from ntkit.extract.attached.trace import Trace, Tracer, refusal
 from ntkit.extract.attached.user_code import require_differentiable_code
 from ntkit.extract.meter import OverBudget
@@ -66,7 +65,6 @@ def require_attachable(inputs: Mapping[str, object], out: object) -> None:
 
 def differentiable_kernel(request: Request, progress: ProgressOption) -> Tensor:
     """Return the kernel, attached to every tensor that requires grad and that the model uses."""
-    request.extractor = request.extractor.with_stand_ins(Marked)
     try:
         gram = request.detached().gram()
         if not (isinstance(gram.left, Held) and isinstance(gram.right, Held)):

@@ -14,7 +14,6 @@ from ntkit.extract.attached.plain_forms import PLAIN_FORMS, weight_norm
 from ntkit.extract.graph.walk import depends_on, operands_first
 from ntkit.extract.stand_ins import StandIns
 
-_MARK = "_ntkit_stand_in"
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__, torch.tensor)  # type: ignore[attr-defined]
 
@@ -22,11 +21,6 @@ _DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__, torch.tensor)  #
 def is_custom(node: Any) -> bool:
     """Return whether a node runs a user's own backward, in Python or in C++."""
     return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
-
-
-def is_stand_in(leaf: Tensor) -> bool:
-    """Return whether any run on `Marked` stand-ins has made this leaf, however long ago."""
-    return _MARK in vars(leaf)
 
 
 @dataclass
@@ -42,16 +36,7 @@ class Seen:
     detached: list[Tensor] = field(default_factory=list)
 
 
-class Marked(StandIns):
-    """Marks its stand-ins, since a value that the model caches leads to them after the run."""
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        copy = super()._copy(tensor)
-        vars(copy)[_MARK] = True
-        return copy
-
-
-class Leaves(Marked):
+class Leaves(StandIns):
     """Gives a stand-in, which is a leaf, to all that requires grad and was there before the run.
 
     That leaves out a value computed from the kernel's `parameters`, given by id, because the

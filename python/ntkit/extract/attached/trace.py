@@ -11,12 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ntkit.arrays import real_entries
 from ntkit.errors import NTKError, NTKValueError
-from ntkit.extract.attached.leaves import Leaves, Seen, is_custom, is_stand_in
+from ntkit.extract.attached.leaves import Leaves, Seen, is_custom
 from ntkit.extract.attached.plain_forms import UNSOUND_NODES
 from ntkit.extract.batch import Batch
 from ntkit.extract.extractor import Extractor
 from ntkit.extract.graph.forward import ModelFailure, Run, Runner, backward_failure
 from ntkit.extract.graph.walk import leaves_behind, operands_first
+from ntkit.extract.stand_ins import is_stand_in
 from ntkit.jacobian.parts import summed
 from ntkit.memory import ran_out_of_memory
 from ntkit.torch_internals import gradient_hooks, is_transformed
@@ -209,7 +210,7 @@ def _require_reachable(leaf: Tensor, source: Tensor, nodes: Collection[Any]) -> 
     if any(map(is_stand_in, leaves_behind(source))):
         raise refusal(
             "The model uses a value that it has cached in an earlier run, on ntkit's copies of its "
-            "tensors. Turn the cache off, as by leaving parametrize.cached(), or fill it first."
+            "tensors. Empty the cache, and fill it by calling the model yourself."
         )
     if source.grad_fn in nodes:
         raise refusal(
