@@ -10,6 +10,7 @@ from PIL import Image
 
 import ntkit
 from ntkit.cli.study import STUDIES
+from ntkit.io import images
 from ntkit.studies import _scaling
 from tools import ROOT
 
@@ -76,6 +77,16 @@ def test_an_interrupted_sweep_resumes(command, monkeypatch):
     assert Path("whole/scaling.csv").read_bytes() == Path("out/scaling.csv").read_bytes()
 
 
+class LumaWithoutFma:
+    """A run's key covers the picture's last bits, which vary with the BLAS kernel that makes it
+    grey. This rounds as the AVX2 machine that wrote the stored journals did."""
+
+    __array_ufunc__, weights = None, images._LUMA
+
+    def __rmatmul__(self, pixels):
+        return sum(pixels[..., i] * weight for i, weight in enumerate(self.weights))
+
+
 @pytest.mark.parametrize(
     ("words", "count"),
     [
@@ -91,6 +102,7 @@ def test_an_earlier_releases_journal_resumes_whole(command, monkeypatch, words, 
     """Commit 92ab391 wrote these journals, when it ran these commands."""
     name, journal = words.split()[0], Path(f"out/.{words.split()[0]}.resume")
     monkeypatch.setattr("ntkit.cli.study_run.write_figure", lambda *_: None)  # It takes seconds.
+    monkeypatch.setattr(images, "_LUMA", LumaWithoutFma())
     journal.parent.mkdir()
     journal.write_bytes((ROOT / f"tests/studies/journals_92ab391/{name}.resume").read_bytes())
     status, _, err = command("study", *words.split(), "--device", "cpu", "--out", "out")
