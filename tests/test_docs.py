@@ -35,6 +35,7 @@ def test_readme_example_is_right(capsys):
     assert ((top.lower <= largest) & (largest <= top.upper)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in list(PAGES)[1:] if snippets(name)])
 def test_snippets_run(name, tmp_path):
     names = {"__name__": "snippet"}
@@ -48,6 +49,7 @@ def test_snippets_run(name, tmp_path):
             exec(compile(code, name, "exec"), names)
 
 
+@pytest.mark.slow
 # The README's commands install the package and run these tests: .ci/run follows those.
 @pytest.mark.parametrize("name", [name for name in list(PAGES)[1:] if snippets(name, "sh")])
 def test_commands_run(name, tmp_path):
@@ -98,6 +100,7 @@ def test_readme_lists_every_page_and_api_every_name():
     assert set(ntkit.__all__) <= set(named)
 
 
+@pytest.mark.slow
 def test_gauss_newton_solves_the_pinn_example():
     solve = runpy.run_path(str(ROOT / "docs/examples/pinn_gauss_newton.py"))["solve"]
     assert solve(steps=50) < 1e-7

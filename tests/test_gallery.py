@@ -13,6 +13,8 @@ from PIL import Image
 import oracle
 from tools import ROOT
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "docs/examples"
 SECTIONS = (ROOT / "docs/gallery.md").read_text("utf-8").split("\n## ")[1:]
 

@@ -42,6 +42,7 @@ assert main(["doctor"]) == 1
 """
 
 
+@pytest.mark.slow
 def test_the_commands_run_and_say_how_to_get_the_kernels(tmp_path):
     np.save(tmp_path / "x.npy", X.numpy())
     work, doctor = "\n".join(run(sys.executable, "-c", _WITHOUT, cwd=tmp_path)).split("DOCTOR")

@@ -8,6 +8,7 @@ from ntkit.bench import plain
 SMALL = ("--samples", "40", "--rounds", "1", "--device", "cpu")
 
 
+@pytest.mark.slow
 def test_it_reports_every_method(command, tmp_path):
     status, out, _ = command("bench", "--shapes", "deep,matrix", *SMALL, "--json")
     report = json.loads(out)

@@ -47,6 +47,7 @@ def test_json_and_files_match_autograd(tmp_path):
         assert np.asarray(figure).std() > 10
 
 
+@pytest.mark.slow
 def test_below_the_floor_no_value_is_given(spectrum):
     report = json.loads(spectrum("--s", "0.01", "--json")[1])
     assert report["lambda_min"]["value"] is report["condition_number"]["upper"] is None
@@ -95,6 +96,7 @@ def test_a_users_error_is_one_line_and_leaves_nothing(spectrum, tmp_path, argume
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
 
 
+@pytest.mark.slow
 def test_a_kernel_too_large_to_diagonalise(spectrum, tmp_path):
     flags = ["--size", "30", "--top", "3", "--dtype", "float64", "--json"]
     whole = json.loads(spectrum(*flags)[1])
@@ -108,6 +110,7 @@ def test_a_kernel_too_large_to_diagonalise(spectrum, tmp_path):
     assert "largest eigenvalues" in err and report["route"] == "parameters"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_curves_from_landmarks_are_those_of_the_whole_spectrum(spectrum, tmp_path, dtype):
     flags = ["--size", "32", "--widths", "40,40", "--s", "6", "--json"]

@@ -29,6 +29,7 @@ def runs(name):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_each_study_writes_its_files(command, name):
     status, out, err = command("study", name, *SMALL[name].split(), "--out", "out", "--json")
@@ -57,6 +58,7 @@ def test_each_study_writes_its_files(command, name):
         assert torch.allclose(wide(stored["x"]), stored["y"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes(command, monkeypatch):
     flags, measure, calls = ["study", "scaling", *SMALL["scaling"].split()], _scaling._measure, []
 
@@ -158,6 +160,7 @@ def test_a_users_error_is_one_line_and_leaves_nothing(command, tmp_path, argumen
     assert sorted(path.name for path in tmp_path.iterdir()) == ["drift.csv", "t.csv"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "taken"), [("", "at 512 × 384"), ("--size 8", "at 8 × 6")])
 def test_points_are_drawn_from_a_large_picture(command, flags, taken):
     Image.new("L", (4000, 3000)).save("photo.png")

@@ -65,6 +65,7 @@ def test_a_study_of_a_table(command):
     assert report["recommended"]["cos"] == pytest.approx(direct.summary["recommended"]["cos"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap", [dict, lambda s: {"model": {f"module.{k}": v for k, v in s.items()}}]
 )

@@ -15,6 +15,8 @@ from emulator import CARDS
 from ntkit.backend.cuda import gpu
 from tools import ROOT, lacking, need, run
 
+pytestmark = pytest.mark.slow
+
 # By policy: its type's mangled name, and the instruction that must do its multiplying.
 KERNELS = {
     "f32-split": ("7Split32", r"HMMA\.16816\.F32"),

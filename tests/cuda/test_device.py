@@ -34,6 +34,8 @@ from products import (
     uneven_term,
 )
 
+pytestmark = pytest.mark.slow
+
 POLICIES = ["f32-split", "f32-fma", "f64-m16n8k4", "f64-m8n8k4", "f64-fma", "f32-fma64"]
 FALLBACKS = ("f32-fma", "f32-fma64")
 # Each policy on every generation that runs it differently. sm_75 copies through registers.

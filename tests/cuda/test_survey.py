@@ -44,6 +44,7 @@ def assemble(terms, shape=None):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize(("widths", "options"), DENSE)
 def test_dense_networks_stay_on_the_tensor_cores(emulate, widths, options, symmetric):

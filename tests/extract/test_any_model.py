@@ -244,6 +244,7 @@ def test_a_functional_call_leaves_the_module_its_own_tensors():
     assert_close(actual, oracle.kernel(model, x, parameters=own))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deep sdf", "log frequency", "grouped conv"])
 def test_two_hundred_calls_leave_nothing_behind(name):
     def live_tensors():

@@ -50,6 +50,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 def test_peaks():
     """The first five have a budget of 50 MB. The others' backprops would come to 370 MB."""

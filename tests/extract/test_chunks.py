@@ -17,6 +17,7 @@ from tools import ROOT, run
 ZOO = {**zoo.CHAINS, **{name: pair[0] for name, pair in wild_zoo.MODELS.items()}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sine", "deep sdf", "squashed", "hash grid", "experts", "conv2d"])
 def test_every_method(name):
     model, x, other = ZOO[name](), points(25, 3), points(19, 3, seed=1)
@@ -112,6 +113,7 @@ print(1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 def test_explicit_gradients_stay_within_the_budget():
     """They come to 256 MB."""

@@ -29,6 +29,7 @@ def form_of(net, x, name="w"):
     return {type(part) for _, block in gram.left.blocks() for part in block.parts[name]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("samples", "positions", "form"), [(3, 2, Outer), (3, 8, Positional), (3, 70, Dense)]
 )

@@ -122,6 +122,7 @@ def test_rows_that_are_alike_are_taken_in_chunks(name):
     assert_close(kernel @ v, ntkit.Kernel(model, x) @ v)
 
 
+@pytest.mark.slow
 def test_minibatches_of_a_models_own_let_a_batch_of_any_length_be_checked():
     net, x = nn.Sequential(nn.Linear(2, 200), nn.GELU(), nn.Linear(200, 1)), points(6000, 2).float()
     with ntkit.memory_budget(4e6):  # Less than one layer's values for the whole batch.

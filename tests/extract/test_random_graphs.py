@@ -149,6 +149,7 @@ def by_position(draw, samples):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_under_any_budget_a_random_graph_is_exact_or_refused(seed):
     torch.manual_seed(seed)

@@ -268,6 +268,7 @@ def test_plain_and_labelled_tables_agree(read, rows, spelling, form):
         assert read(text, decimal=mark).x.tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ["0.123456,1.234567\n", "Café;0,123456;1,234567\n"])
 def test_memory_is_a_few_times_the_size(read, row, monkeypatch):
     read(row)

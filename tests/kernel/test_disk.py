@@ -279,6 +279,7 @@ def test_a_run_whose_file_was_replaced_leaves_the_old_kernel(path):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 def test_chunks_of_another_size_resume_with_the_same_bits(tmp_path):
     net, x = wild_zoo.mlp(width=100, between=torch.nn.SiLU), points(387, 3)
     with ntkit.memory_budget(7e5):

@@ -11,12 +11,14 @@ from oracle import points
 from tools import ROOT, torchrun
 
 
+@pytest.mark.slow
 def test_uneven_shards_match_one_process_and_errors_reach_every_rank():
     done = torchrun(ROOT / "tests/kernel/on_two_ranks.py")
     assert done.returncode == 0, done.stderr[-6000:]
     assert done.stdout.count("is done") == 2
 
 
+@pytest.mark.slow
 def test_the_command_shares_out_its_tiles(tmp_path):
     np.save(tmp_path / "x.npy", points(300, 2).numpy())
     command = [

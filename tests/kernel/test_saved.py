@@ -125,6 +125,7 @@ def test_a_file_of_the_first_format():
         assert archive["0"].dtype == np.float64
 
 
+@pytest.mark.slow
 def test_chunks_are_saved_and_read_one_at_a_time(path, monkeypatch):
     net, x = wild_zoo.MODELS["deep sdf"][0](), points(120, 3)
     real, earlier, alive = Chunked.block, [], []

@@ -57,6 +57,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 def test_the_peaks_stay_within_the_budget():
     """They are measured in a new process, as the heap that other tests leave behind adds noise."""

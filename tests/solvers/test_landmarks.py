@@ -74,6 +74,7 @@ def prepared(net, x, count):
     return question, landmarks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("s", [0.5, 2.0, 8.0])
 @pytest.mark.parametrize("allowed", [0.0, 1e-6, math.inf])
 def test_the_allowance_for_the_pass_holds_however_little_is_solved_first(s, allowed):

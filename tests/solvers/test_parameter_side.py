@@ -100,6 +100,7 @@ def regression(net, x, y, x_test, ridge):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("never_dense")
 @pytest.mark.parametrize("budget", [1e9, 1.6e5])
 def test_kernel_regression(budget, route):
@@ -111,6 +112,7 @@ def test_kernel_regression(budget, route):
         assert_close(actual, expected, 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_kernel_regression_where_no_matrix_fits(dtype):
     net, x, x_test = ntkit.MLP([2, 24, 24, 1], "sin", s=5.0), points(500, 2), points(40, 2, seed=2)

@@ -97,6 +97,7 @@ def test_giving_up_is_reported():
     assert ntkit.top_eigenpairs(torch.eye(3), 3).values.tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_the_density_lies_within_its_error_bars(kind, seed):

@@ -324,6 +324,7 @@ def test_progress_rises_and_ctrl_c_stops(route, request):
         assert torch.equal(ntkit.spectrum(kernel, 9).upper, found.upper)
 
 
+@pytest.mark.slow
 def test_on_two_ranks():
     done = torchrun(ROOT / "tests/solvers/spectrum_on_two_ranks.py")
     assert done.returncode == 0, done.stderr[-6000:]
@@ -347,6 +348,7 @@ for net, side, k, vectors in (wide, 41, None, 8), (narrow, 45, None, 8), (wide, 
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 def test_the_peaks_stay_within_the_budget():
     peaks = dict(line.split(":") for line in run(sys.executable, "-c", PEAKS))

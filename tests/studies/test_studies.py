@@ -142,6 +142,7 @@ class Fourier(nn.Module):
         return self.head((x @ self.frequencies).sin())[:, 0], x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"widths": [6, 5]}, {"widths": [9], "bias": False}, {"model": Fourier}]
 )
