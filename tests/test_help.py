@@ -89,12 +89,22 @@ def omissions(value):
             found |= {f"{name}: import {one}" for one in undefined(own)}
             found |= {f"{name}: {one}" for one in arguments(method) if one not in words}
             found |= set() if words else {name}
+        elif inspect.isfunction(method) or isinstance(method, property):
+            found |= {f"{name}: import {one}" for one in undefined(inspect.getdoc(method) or "")}
     return found
 
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_help_has_each_argument_the_result_and_an_example(name):
     assert omissions(PUBLIC[name]) == set()
+
+
+@pytest.mark.parametrize("name", [name for name in ntkit.__all__ if name.islower()])
+def test_a_signature_names_its_types_briefly(name):
+    """Unless a module postpones its annotations, help() spells out every alias in them."""
+    assert not callable(value := getattr(ntkit, name)) or "numpy." not in str(
+        inspect.signature(value)
+    )
 
 
 def test_the_check_can_fail():

@@ -1,5 +1,7 @@
 """`ntk`: from a model and its inputs to a dense kernel."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,7 @@
 """`Kernel`: the kernel as an operator that holds only its factors."""
 
+from __future__ import annotations
+
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -109,13 +111,13 @@ class Kernel:
     def __setstate__(self, stored: dict[str, Any]) -> None:
         self._state = State.from_plain(stored if "version" in stored else plain_state(stored))
 
-    def __copy__(self) -> "Kernel":
+    def __copy__(self) -> Kernel:
         return self._with(self._state)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Kernel":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
         return self._with(self._state.copied(memo))
 
-    def _with(self, state: State) -> "Kernel":
+    def _with(self, state: State) -> Kernel:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _state=state)
         return twin
@@ -207,7 +209,7 @@ class Kernel:
         """
         save_state(self._state, path, progress)
 
-    def cross(self, other: "Kernel") -> Any:
+    def cross(self, other: Kernel) -> Any:
         """Compute the dense kernel between these rows and `other`'s.
 
         Parameters are paired by identity, or by name and shape if a kernel was stored. One that
@@ -338,7 +340,7 @@ class Kernel:
         chosen = _row_numbers(indices, self.shape[0]).to(self.device)
         return self._give(self._gram.rows(chosen.flatten()).view(*chosen.shape, self.shape[0]))
 
-    def by_layer(self) -> dict[str, "Kernel"]:
+    def by_layer(self) -> dict[str, Kernel]:
         """Split the kernel into each layer's own. They share its factors, and sum to it.
 
         Returns:
@@ -356,7 +358,7 @@ class Kernel:
                 layers[layer].add(name)
         return {layer: self._with(self._state.only(names)) for layer, names in layers.items()}
 
-    def to_scipy(self) -> "LinearOperator":
+    def to_scipy(self) -> LinearOperator:
         """Wrap the kernel for SciPy's iterative solvers. It refuses a `group`.
 
         Returns:

@@ -1,5 +1,7 @@
 """`stack`: one `Kernel` with the rows of several."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce

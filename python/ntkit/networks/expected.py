@@ -9,6 +9,8 @@ where the 1 is a bias's. Each periodic layer magnifies a difference between z an
 the recursion carries E (z − z')² and E (z + z')² themselves, and never subtracts covariances.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from itertools import pairwise
@@ -36,7 +38,7 @@ class _Four(NamedTuple):
     left: Tensor  # (rows, 1)
     right: Tensor  # (1, columns)
 
-    def times(self, factor: float) -> "_Four":
+    def times(self, factor: float) -> _Four:
         return _Four(*(factor * entry for entry in self))
 
 

@@ -4,6 +4,8 @@ The usual recursion carries covariances, and takes E(u − v)² as a difference 
 layer multiplies that cancellation by about s², so this one carries E(u − v)² and E(u + v)² instead.
 """
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 
@@ -28,7 +30,7 @@ class _Moments(NamedTuple):
     together: Tensor  # E (u + v)²
     product: Tensor  # E u v
 
-    def affine(self, weight: float, bias: float) -> "_Moments":
+    def affine(self, weight: float, bias: float) -> _Moments:
         """Return the moments after a linear layer whose weights and bias have these variances."""
         shares = (1, 1, 0, 4, 1)
         return _Moments(*(weight * m + share * bias for m, share in zip(self, shares, strict=True)))

@@ -1,5 +1,7 @@
 """Computes the whole spectrum, by a dense eigendecomposition."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch

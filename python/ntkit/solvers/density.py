@@ -1,5 +1,7 @@
 """Estimates a histogram of the eigenvalues, by landmarks and stochastic Lanczos quadrature."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple

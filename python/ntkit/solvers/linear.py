@@ -1,5 +1,7 @@
 """Solves linear systems whose matrix is a kernel plus a ridge."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 

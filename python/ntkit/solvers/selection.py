@@ -1,5 +1,7 @@
 """Chooses the rows of a kernel that say most about the others."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch

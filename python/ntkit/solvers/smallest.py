@@ -1,5 +1,7 @@
 """Finds the smallest eigenvalue, with bounds on it. docs/precision.md gives the reasoning."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import replace
 

@@ -1,5 +1,7 @@
 """Computes a kernel's spectrum with bounds, at any size, by the cheapest of three routes."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from dataclasses import dataclass, field

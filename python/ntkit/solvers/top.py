@@ -1,5 +1,7 @@
 """Finds the largest eigenvalues and their eigenvectors."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import torch

@@ -1,5 +1,7 @@
 """Predicts what gradient descent does to a network that is linearised in its parameters."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
