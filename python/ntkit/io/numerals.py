@@ -22,6 +22,7 @@ def _spelling(mark: str, group: str) -> str:
 
 _OTHER = {".": ",", ",": "."}
 _SPELLINGS = {mark: _spelling(mark, group) for mark, group in _OTHER.items()}
+_ALIKE = str.maketrans("23456789", "1" * 8)  # No spelling tells these digits apart.
 _NUMBER = "(?:{}|{})".format(*_SPELLINGS.values())
 SPREADSHEET_ERROR = r"#(?:N/A|[A-Z/0]+[!?])"
 _MISSING = rf"(?i:|[+-]?(?:nan|inf|infinity)|n/?a|null|none|missing|tb[acd]|{SPREADSHEET_ERROR})"
@@ -44,7 +45,10 @@ def values(run: str, mark: str) -> NDArray[np.float64]:
     if not re.search(f"[^\0{mark}0-9eE+-]", run):
         with suppress(ValueError):
             return np.array(run[1:-1].replace(mark, ".").split("\0"), np.float64)
-    run = re.sub(f"\0(?!{_SPELLINGS[mark]}\0)[^\0]*(?=\0)", "\0NaN", run)
+    misspelt = re.compile(f"\0(?!{_SPELLINGS[mark]}\0)[^\0]*(?=\0)")
+    patterns = "\0".join(set(run[1:-1].translate(_ALIKE).split("\0")))  # Usually far fewer.
+    if misspelt.search(f"\0{patterns}\0"):
+        run = misspelt.sub("\0NaN", run)
     for group in _OTHER[mark] + _SPACERS:
         run = run.replace(group, "")
     for ours, pythons in zip(f"{mark}−dD", ".-ee", strict=True):
