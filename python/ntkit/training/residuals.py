@@ -12,7 +12,7 @@ from ntkit.errors import NTKError, NTKValueError
 from ntkit.extract.batch import Batch
 from ntkit.extract.extractor import Extractor
 from ntkit.extract.graph.forward import ModelFailure, Runner
-from ntkit.extract.graph.walk import leaves_behind
+from ntkit.extract.graph.walk import leaves_behind, nodes_behind
 from ntkit.torch_internals import trees
 
 
@@ -70,7 +70,7 @@ class Residuals:
         first, second = _Operands(), _Operands()
         first.note(call(first))
         second.note(output := call(second))
-        nodes = _nodes_behind(output)
+        nodes = set(nodes_behind([output.grad_fn]))
         for tensor in (one for key, one in first.met.items() if key in second.met):
             for parameter in self._originals_behind(tensor) if tensor.grad_fn in nodes else ():
                 if not _is_view(tensor, parameter):
@@ -92,15 +92,6 @@ def _output(
 ) -> Tensor:
     runner.sandbox.rewind()
     return runner.output(x.copied(requires_grad), mode, copy=False)
-
-
-def _nodes_behind(tensor: Tensor) -> set[Any]:
-    nodes: set[Any] = set()
-    level: set[Any] = {tensor.grad_fn}
-    while level := level - nodes - {None}:
-        nodes |= level
-        level = {operand for node in level for operand, _ in node.next_functions}
-    return nodes
 
 
 def _is_view(tensor: Tensor, of: Tensor) -> bool:

@@ -20,7 +20,7 @@ from ntkit.arrays import real_entries
 from ntkit.errors import NTKError
 from ntkit.extract.attached.trace import Tracer, failure, refusal
 from ntkit.extract.graph.backward import random_cotangent
-from ntkit.extract.graph.walk import operands_first
+from ntkit.extract.graph.walk import nodes_behind, operands_first
 from ntkit.torch_internals import gradient_hooks, results_of, with_memory
 
 # The relative steps that are tried in turn, and the share of a derivative that may be unexplained.
@@ -113,13 +113,8 @@ def _flat(
     """Return the tensors that backward code has given. Raise if they depend on a tensor of the
     user's other than through the `known` nodes, as its gradient would have only some shares."""
     results = [real_entries(with_memory(one)) for one in given if isinstance(one, Tensor)]
-    nodes: list[Any] = [get_gradient_edge(one).node for one in results if one.requires_grad]
-    seen = {None, *known}
-    for node in nodes if scale.requires_grad else ():
-        if node in seen:
-            continue
-        seen.add(node)
-        nodes += [operand for operand, _ in node.next_functions]
+    roots = [get_gradient_edge(one).node for one in results if one.requires_grad]
+    for node in nodes_behind(roots, known) if scale.requires_grad else ():
         leaf = scale if node.next_functions else getattr(node, "variable", scale)
         if leaf is not scale and (leaf in tracer.sources or not tracer.leaves.is_own(leaf)):
             raise refusal(

@@ -57,8 +57,8 @@ def _drop_zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ..
 
 
 def _is_worth_returning(run: Run) -> bool:
-    values = sum({site.node: math.prod(site.shape) for site in run.graph.sites}.values())
-    return chosen_budget() < math.inf or values * run.output.element_size() >= _WORTH_RETURNING
+    size = run.graph.values_at_sites() * run.output.element_size()
+    return chosen_budget() < math.inf or size >= _WORTH_RETURNING
 
 
 def _pull_and_sum(

@@ -1,6 +1,5 @@
 """The steps that take a model's autograd graph to its factors, in order."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 
@@ -103,9 +102,8 @@ def capture_output(output: Tensor, selection: Selection) -> tuple[list[Found], T
 
 def _meter(run: Run, dtype: torch.dtype, share: float, in_groups: bool = False) -> Meter:
     samples = len(run.output)
-    values = {site.node: math.prod(site.shape) for site in run.graph.sites}
     meter = Meter(samples, dtype, run.output.device, share, in_groups)
-    meter.reserve(sum(values.values()) * _HELD_PER_VALUE // max(samples, 1))
+    meter.reserve(run.graph.values_at_sites() * _HELD_PER_VALUE // max(samples, 1))
     return meter
 
 

@@ -1,7 +1,7 @@
 """Walks an autograd graph once, and accounts for every path to every parameter."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,10 @@ class Graph:
     # A hook or a custom Function takes part in the backward pass, which may then not be linear.
     has_user_code: bool = False
     counts_lookups: bool = False  # A table's gradient is divided by how often each index occurs.
+
+    def values_at_sites(self) -> int:
+        """Count the numbers in the values of the nodes that have sites."""
+        return sum({site.node: math.prod(site.shape) for site in self.sites}.values())
 
 
 def read_graph(
@@ -155,14 +159,21 @@ def leaves_behind(tensor: Tensor) -> list[Tensor]:
     """List the leaves that a backward pass from the tensor would reach."""
     if tensor.grad_fn is None:
         return [tensor] if tensor.requires_grad else []
-    nodes: list[Any] = [tensor.grad_fn]
-    seen = {None, *nodes}
+    nodes = nodes_behind([tensor.grad_fn])
+    return [node.variable for node in nodes if kind_of(node.__class__) == "AccumulateGrad"]
+
+
+def nodes_behind(roots: Iterable[Any], stops: Collection[Any] = ()) -> list[Any]:
+    """List the roots and all that they lead to, breadth first, without entering any of `stops`."""
+    seen = {None, *stops}
+    nodes = [root for root in dict.fromkeys(roots) if root not in seen]
+    seen.update(nodes)
     for node in nodes:
         for operand, _ in node.next_functions:
             if operand not in seen:
                 seen.add(operand)
                 nodes.append(operand)
-    return [node.variable for node in nodes if kind_of(node.__class__) == "AccumulateGrad"]
+    return nodes
 
 
 def _needs_no_data(
