@@ -147,7 +147,7 @@ def test_too_large_is_refused_before_the_model_runs(net):
     with refused(MemoryError, message):
         kernel.dense()
     assert int(ntkit.eigenvalues(kernel).count_nonzero()) == 3  # From the parameters' side.
-    with refused(MemoryError, "eigenvalues: .* needs .* TB"):
+    with refused(MemoryError, "eigenvalues: .* needs 8.8 TB"):
         ntkit.eigenvalues(ntkit.Kernel(ntkit.MLP([2, 1024, 1024, 1]), x))
     with refused(MemoryError, "even two samples at a time needs"), ntkit.memory_budget(1e6):
         ntkit.Kernel(ntkit.MLP([2, 500_000, 1]), x)
