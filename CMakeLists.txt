@@ -27,8 +27,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${NTKIT_WARNINGS}>")
 include_directories(csrc)
 
 find_package(Threads REQUIRED)
-add_library(ntkit_cpu STATIC csrc/cpu/assemble.cpp csrc/cpu/dispatch.cpp csrc/cpu/parallel.cpp
-            csrc/cpu/products.cpp csrc/cpu/sweep.cpp csrc/cpu/threads.cpp)
+add_library(ntkit_cpu STATIC csrc/cpu/assemble.cpp csrc/cpu/dispatch.cpp csrc/cpu/gradients.cpp
+            csrc/cpu/parallel.cpp csrc/cpu/products.cpp csrc/cpu/sweep.cpp csrc/cpu/threads.cpp)
 target_link_libraries(ntkit_cpu PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Compiles csrc/cpu/isa.cpp once more and adds it to `target`. The register tile is `rows` by

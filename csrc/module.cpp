@@ -8,10 +8,12 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "cpu/assemble.h"
 #include "cpu/dispatch.h"
+#include "cpu/gradients.h"
 #include "cpu/products.h"
 #include "cpu/sweep.h"
 #include "gil.h"
@@ -153,6 +155,63 @@ void half_product(const std::vector<OuterArrays>& arrays, const py::buffer& colu
   }
 }
 
+// For each axis of an array, its length and its stride.
+using Axes = std::vector<std::pair<Index, Index>>;
+
+// The offset of every entry of such an array, in order.
+std::vector<Index> offsets_of(const Axes& axes) {
+  std::vector<Index> offsets{0};
+  for (const auto& [length, stride] : axes) {
+    std::vector<Index> longer;
+    longer.reserve(offsets.size() * length);
+    for (const Index offset : offsets) {
+      for (Index i = 0; i < length; ++i) longer.push_back(offset + i * stride);
+    }
+    offsets = std::move(longer);
+  }
+  return offsets;
+}
+
+void gradients(const py::buffer& one, const py::buffer& other, int entry_axes,
+               const py::buffer& out, const std::string& isa, int threads) {
+  const int rank = static_cast<int>(other.request().ndim);
+  if (entry_axes < 1 || entry_axes > rank - 2) throw py::value_error("along has too few axes");
+  const Array down(one, 3, false, "down"), along(other, rank, false, "along");
+  const Array matrices(out, 3, true, "out");
+  const Index samples = matrices.size(0), rows = matrices.size(1), columns = matrices.size(2);
+  Axes axes[2];
+  double counts[2] = {1, 1};  // Which cannot overflow.
+  for (int axis = 1; axis < rank; ++axis) {
+    axes[axis > entry_axes].emplace_back(along.size(axis), along.stride(axis));
+    counts[axis > entry_axes] *= static_cast<double>(along.size(axis));
+  }
+  const Index positions = down.size(2);
+  if (down.size(0) != samples || along.size(0) != samples || down.size(1) != rows ||
+      counts[0] != static_cast<double>(columns) || counts[1] != static_cast<double>(positions) ||
+      positions == 0 || down.scalar() != matrices.scalar() || along.scalar() != matrices.scalar() ||
+      (columns > 1 && matrices.stride(2) != 1) || (rows > 1 && matrices.stride(1) != columns)) {
+    throw py::value_error("the factors and the gradients do not fit");
+  }
+  if (samples == 0 || rows == 0 || columns == 0) return;
+  const bool gathered = rank > 3;
+  const auto entries = gathered ? offsets_of(axes[0]) : std::vector<Index>{};
+  const auto places = gathered ? offsets_of(axes[1]) : std::vector<Index>{};
+  const auto first = [&](const Array& array, Index height) {
+    return Factor{
+        array.data(), array.scalar(), {height, 1, array.stride(1), 0}, positions, array.stride(2)};
+  };
+  const cpu::Gradients all{first(down, rows),
+                           first(along, columns),
+                           matrices.data(),
+                           down.stride(0),
+                           along.stride(0),
+                           matrices.stride(0),
+                           gathered ? entries.data() : nullptr,
+                           places.data()};
+  const WithoutGil released;
+  cpu::write_gradients(cpu::usable_isa(isa), all, samples, threads, [&] { released.poll(); });
+}
+
 py::dict isas() {
   py::dict usable;
   for (const cpu::BuiltIsa& built : cpu::built_isas()) usable[built.isa->name] = built.usable;
@@ -169,6 +228,8 @@ PYBIND11_MODULE(_native, module) {
              py::arg("isa"), py::arg("threads"), py::arg("progress") = py::none());
   module.def("sweep", &ntkit::sweep, py::arg("x"), py::arg("layers"), py::arg("isa"),
              py::arg("threads"));
+  module.def("gradients", &ntkit::gradients, py::arg("down"), py::arg("along"),
+             py::arg("entry_axes"), py::arg("out"), py::arg("isa"), py::arg("threads"));
   module.def("pull", &ntkit::half_product<true>, py::arg("outers"), py::arg("vectors"),
              py::arg("isa"), py::arg("threads"));
   module.def("push", &ntkit::half_product<false>, py::arg("outers"), py::arg("out"), py::arg("isa"),

@@ -5,6 +5,7 @@
 #include "cpu/isa.h"
 
 #include "cpu/fused_tile.h"
+#include "cpu/gradient_tile.h"
 #include "cpu/outer_runs.h"
 #include "cpu/sincos.h"
 
@@ -15,8 +16,8 @@ namespace ntkit::cpu {
 namespace {
 
 template <class T>
-constexpr Kernels kKernels{kPanelColumns<T>, scratch_bytes<T>, assemble_tile<T>,
-                           activate<T>,      pull_run<T>,      push_run<T>};
+constexpr Kernels kKernels{kPanelColumns<T>, scratch_bytes<T>, assemble_tile<T>, activate<T>,
+                           pull_run<T>,      push_run<T>,      gradient_tile<T>};
 
 }  // namespace
 

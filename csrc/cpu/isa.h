@@ -14,6 +14,8 @@ constexpr Index kDepth = 256;
 // cache. Half of it is a multiple of every instruction set's panel, and so is kPullRun.
 constexpr Index kPanelBytes = 768;
 constexpr Index kPullRun = 192;  // Samples.
+// Of a gradient's positions. A transformer's 256 tokens and its class token are one run.
+constexpr Index kLongestRun = kDepth + 8;
 
 // Asked between runs, about once a millisecond, whether the work should be abandoned.
 struct Interrupt {
@@ -37,6 +39,17 @@ struct Outer {
   void* matrices;  // (vectors, left.width, right.width), contiguous.
 };
 
+// Each sample's gradient is the matrix down along^T, of factors with a column for each position.
+// These describe the first sample, and the steps lead to the next.
+struct Gradients {
+  Factor down, along;
+  void* matrices;  // Each is contiguous.
+  Index down_step, along_step, matrix_step;
+  // Unless they are null, entry (j, k) of `along` lies at entries[j] + positions[k], whatever its
+  // strides. That reads a convolution's patches from its image.
+  const Index *entries, *positions;
+};
+
 struct Kernels {
   Index panel_columns;  // Tiles are best a multiple of this wide.
   // Scratch for any tile of at most this size; it must be aligned to 64 bytes.
@@ -50,6 +63,9 @@ struct Kernels {
   // Some samples of `push`, for one vector. The scratch holds a run of panels.
   void (*push_run)(const Outer&, Index vector, Index first, Index count, const Result& out,
                    void* scratch);
+  // The scratch holds kLongestRun rows of the tile's columns, padded to whole panels.
+  void (*gradient_tile)(const Gradients&, Index sample, const Tile&, void* scratch,
+                        const Interrupt&);
 };
 
 struct Isa {

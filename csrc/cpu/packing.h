@@ -12,6 +12,11 @@ NTKIT_INLINE Index row_offset(const Rows& rows, Index row) {
   return row / rows.outputs * rows.sample_stride + row % rows.outputs * rows.output_stride;
 }
 
+// Whether a column's entries are neighbours in memory.
+NTKIT_INLINE bool is_transposed(const Factor& factor) {
+  return factor.rows.outputs == 1 && factor.rows.sample_stride == 1;
+}
+
 // Rows [row, row + rows) and columns [column, column + depth) of a factor.
 struct Piece {
   const Factor& factor;
@@ -28,6 +33,15 @@ NTKIT_INLINE const Source* row_start(const Piece& piece, Index i) {
 template <class Source, class T>
 void pack_strip_from(const Piece& piece, T* strip) {
   const Index step = piece.factor.column_stride, depth = piece.depth;
+  if (step != 1 && piece.rows >= kStripRows && is_transposed(piece.factor)) {
+    const Source* from = row_start<Source>(piece, 0);
+    for (Index k = 0; k < depth; ++k, from += step) {
+      NTKIT_UNROLL for (int i = 0; i < kStripRows; ++i) {
+        strip[i * kStripStride<T> + k] = static_cast<T>(from[i]);
+      }
+    }
+    return;
+  }
   for (Index i = 0; i < kStripRows; ++i) {
     T* to = strip + i * kStripStride<T>;
     if (i >= piece.rows) {
@@ -68,8 +82,8 @@ void pack_panel_from(const Piece& piece, T* panel) {
         NTKIT_UNROLL for (int i = 0; i < side; ++i) store(panel + (k + i) * columns + j, square[i]);
       }
     }
-  } else if (piece.factor.rows.outputs == 1 && piece.factor.rows.sample_stride == 1) {
-    for (; k < depth; ++k) {  // The factor is stored transposed already.
+  } else if (is_transposed(piece.factor)) {
+    for (; k < depth; ++k) {
       NTKIT_UNROLL for (int j = 0; j < columns; j += kLanes<T>) {
         store(panel + k * columns + j, load<T>(from[0] + k * step + j));
       }

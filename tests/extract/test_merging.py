@@ -14,8 +14,9 @@ from torch.nn.utils.parametrizations import weight_norm
 import ntkit
 import oracle
 import zoo
-from ntkit.jacobian.merging import consolidate, multiply_into, spaced_rows
+from ntkit.jacobian.merging import consolidate
 from ntkit.jacobian.parts import Dense, Outer
+from ntkit.jacobian.rows import multiply_into, spaced_rows
 from ntkit.kernel.request import Request
 from oracle import assert_close, points
 

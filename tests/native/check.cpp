@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -13,6 +14,7 @@
 
 #include "cpu/assemble.h"
 #include "cpu/dispatch.h"
+#include "cpu/gradients.h"
 #include "cpu/parallel.h"
 #include "cpu/products.h"
 #include "cpu/sweep.h"
@@ -156,6 +158,34 @@ void check_halves(const Isa& isa, Index n, Index a, Index b, Index k) {
   }
 }
 
+// Gradients over s positions. If `gathered`, `along` is a signal, read through a sliding window.
+template <class T>
+void check_gradients(const Isa& isa, Index n, Index a, Index b, Index s, bool gathered) {
+  const Index length = gathered ? b + s - 1 : b * s;
+  const Matrix<T> down(n * s, 1, a), along(n, 1, length);
+  std::vector<Index> steps(greater(b, s));
+  std::iota(steps.begin(), steps.end(), 0);
+  const Index* table = gathered ? steps.data() : nullptr;
+  const Factor left{down.values.data(), kScalar<T>, {a, 1, 1, 0}, s, a};
+  const Factor right{along.values.data(), kScalar<T>, {b, 1, s, 0}, s, 1};
+  const auto run = [&](int threads) {
+    std::vector<T> out(n * a * b, NAN);
+    write_gradients(isa, {left, right, out.data(), s * a, length, a * b, table, table}, n, threads,
+                    [] {});
+    return out;
+  };
+  const std::vector<T> out = run(1);
+  expect(out == run(3), isa, "a gradient's bits depend on the thread count");
+  for (Index at = 0; at < n * a * b; ++at) {
+    const Index sample = at / (a * b), i = at / b % a, j = at % b;
+    double expected = 0;
+    for (Index k = 0; k < s; ++k) {
+      expected += down.at(sample * s + k, i) * along.at(sample, gathered ? j + k : j * s + k);
+    }
+    expect(std::abs(out[at] - expected) <= 2 * kEps<T> * static_cast<double>(s), isa, "a gradient");
+  }
+}
+
 void check(const Isa& isa) {
   const Shape shapes[] = {{1, 0, 1, 1, 1},    {7, 17, 1, 0, 3},     {47, 0, 1, 257, 5},
                           {9, 49, 2, 3, 513}, {113, 203, 1, 59, 2}, {65, 0, 3, 4, 19},
@@ -176,6 +206,13 @@ void check(const Isa& isa) {
     check_halves<float, float>(isa, n, a, b, k);
     check_halves<float, double>(isa, n, a, b, k);
     check_halves<double, double>(isa, n, a, b, k);
+  }
+  const Index gradients[][4] = {{1, 1, 1, 1}, {2, 9, 49, 264}, {1, 50, 401, 265}, {3, 770, 5, 7}};
+  for (const auto& [n, a, b, s] : gradients) {
+    for (const bool gathered : {false, true}) {
+      check_gradients<float>(isa, n, a, b, s, gathered);
+      check_gradients<double>(isa, n, a, b, s, gathered);
+    }
   }
   std::printf("%s ok\n", isa.name);
 }
@@ -198,6 +235,7 @@ void check_teams(const Isa& isa) {
       std::thread([&] { check_product<float, double>(isa, {400, 500, 2, 59, 9}); }),
       std::thread([&] { check_sweep<double>(isa); }),
       std::thread([&] { check_halves<float, float>(isa, 900, 40, 50, 2); }),
+      std::thread([&] { check_gradients<float>(isa, 3, 70, 99, 300, true); }),
       std::thread(interrupted)};
   for (std::thread& caller : callers) caller.join();
   std::printf("teams ok\n");

@@ -34,6 +34,16 @@ def sweep(
     has no backprops. All but the weights are contiguous.
     """
 
+def gradients(
+    down: _Floats, along: _Floats, entry_axes: int, out: _Floats, isa: str, threads: int
+) -> None:
+    """Write each sample's `down` times the transpose of its `along` to `out`, (samples, a, b).
+
+    `down` is (samples, a, positions). After the samples, `along` has `entry_axes` axes that number
+    b, and at least one that numbers the positions. Both have any strides, and the dtype of `out`,
+    in which each sample's matrix is contiguous.
+    """
+
 def pull(
     outers: Sequence[tuple[_Floats, _Floats, _Floats]], vectors: _Floats, isa: str, threads: int
 ) -> None:

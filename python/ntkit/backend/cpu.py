@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,7 @@ else:
 
 ISA_VARIABLE = "NTKIT_ISA"
 _THIN_ENTRIES = 2**22  # Keeps the float64 copy within 32 MB.
+_LARGE_PRODUCT = 2**17  # Multiply-adds. Torch is as fast on a batch of smaller ones.
 _DEEP = 48  # Columns of a left factor.
 _WIDEST_VECTOR = 1024  # A wider explicit gradient is read faster in place, by torch, than packed.
 
@@ -40,6 +42,8 @@ def usable_isas() -> list[str]:
 
 
 class CpuBackend(Backend):
+    reads_patches = True
+
     def __init__(self) -> None:
         usable = usable_isas()
         forced = os.environ.get(ISA_VARIABLE, "").strip().lower()
@@ -86,6 +90,14 @@ class CpuBackend(Backend):
         if widen:
             out.copy_(total)
 
+    def write_gradients(self, down: Tensor, along: Tensor, out: Tensor) -> None:
+        is_small = along.ndim == 3 and along.shape[1:].numel() * down.shape[1] < _LARGE_PRODUCT
+        if is_small or not (down.numel() and along.numel()) or is_transformed():
+            return super().write_gradients(down, along, out)
+        factors = _lent(down.flatten(2)), _lent(along)
+        matrices = out.unflatten(1, (down.shape[1], -1)).numpy()
+        _native.gradients(*factors, along.ndim - down.ndim + 1, matrices, self.isa, self._threads)
+
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         # Not torch's product, whose bits depend on the thread count and which Ctrl-C cannot stop.
         out = allocate((left.shape[0], right.shape[1]), left.dtype, left.device)
@@ -113,6 +125,12 @@ class CpuBackend(Backend):
         ]
         _native.sweep(x.numpy(), arrays, self.isa, self._threads)
         return values, backprops
+
+
+def _lent(tensor: Tensor) -> Any:
+    """View a tensor that may be the user's as an array. `numpy()` would forbid resizing it."""
+    tensor = tensor.detach().resolve_neg()
+    return np.from_dlpack(tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor)
 
 
 def _share_out(

@@ -10,6 +10,7 @@ from ntkit.backend import products
 from ntkit.backend.tiles import mirroring, tiles_of
 from ntkit.full_precision import ordinary_torch
 from ntkit.jacobian.parts import Bilinear
+from ntkit.jacobian.rows import multiply_into
 from ntkit.jacobian.terms import Term, select_block
 from ntkit.networks.activations import ACTIVATIONS
 from ntkit.progress import Progress
@@ -40,6 +41,7 @@ class Backend:
     """Does the arithmetic on factors. It knows nothing of the model that they came from."""
 
     label = "torch"
+    reads_patches = False  # Whether `write_gradients` takes a view of patches without copying it.
 
     def vjp(self, queue: Sequence[Bilinear], vectors: Tensor) -> None:
         """Add each product with `vectors`, (samples, outputs, k), to its matrices."""
@@ -70,6 +72,15 @@ class Backend:
             block.copy_(total)
             if progress is not None:
                 progress(done / len(tiles))
+
+    def write_gradients(self, down: Tensor, along: Tensor, out: Tensor) -> None:
+        """Write each sample's sum of outer products over its positions to `out`, (samples, a × b).
+
+        `down` is (samples, a, *positions). `along` is (samples, *entries, *positions), with b
+        entries in all. Both have `out`'s dtype.
+        """
+        along = along.flatten(2 - down.ndim).flatten(1, -2)
+        multiply_into(out, down.flatten(2), along.mT)
 
     def propagate(self, layers: Sequence[Layer], x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Return each layer's values, (samples, units), and each hidden layer's backprops,

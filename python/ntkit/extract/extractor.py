@@ -177,11 +177,12 @@ class Extractor:
             raise self.selection.nothing_to_train()
         return found
 
-    def jacobian_of(self, output: Tensor) -> Held:
+    def jacobian_of(self, output: Tensor, backend: Backend) -> Held:
         """Read the Jacobian of an output, (samples, outputs), that still has its graph."""
         try:
             with ordinary_torch(output.device):
-                jacobian = self._checked(*shielded(partial(capture_output, output, self.selection)))
+                read = partial(capture_output, output, self.selection, backend)
+                jacobian = self._checked(*shielded(read))
         except OverBudget as over:
             raise too_large(over.per_sample * len(output), "these samples", output.device) from None
         if not jacobian.parameters:
@@ -214,7 +215,7 @@ class Extractor:
             with ordinary_torch(batch.device):
                 how = dtype, share, self.selection, self._values, backend
                 return self._checked(*chain.backpropagate(self._chain, batch, *how))
-        what = batch, self.selection, share, probed, self.independent, self.in_groups
+        what = batch, self.selection, share, probed, self.independent, self.in_groups, backend
         found, output = self.sandboxed(lambda runner: capture(runner, *what), batch)
         if lasting:
             with ordinary_torch(batch.device):

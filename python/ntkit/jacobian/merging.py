@@ -9,8 +9,8 @@ so a GPU is waited for twice. That confirmation also shows whether what is left 
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -22,6 +22,7 @@ from torch import Tensor
 from ntkit.arrays import on_host
 from ntkit.jacobian.cancellation import cancels, orthogonal, positions_cancel
 from ntkit.jacobian.parts import Dense, Outer, Part, Positional, Projected, Reserve, Sparse, add_up
+from ntkit.jacobian.rows import multiply_into, spaced_rows
 from ntkit.jacobian.spans import Span, guess_spans, in_span, stacked_sides
 from ntkit.memory import allocate, chosen_budget
 
@@ -37,9 +38,6 @@ _WRITING_COST = 32  # Writing a number to new memory and reading it again, in mu
 _RESTATING_COST = 128  # A span must save so many multiply-adds in each entry to be worth finding.
 _THIN = 4  # A matrix with no more rows or columns than this is too thin for a matrix product.
 _MOST_KEPT = 32  # Outer products of one use. Each takes a few calls of torch's to merge.
-_PAGE, _LINE = 4096, 64  # Bytes.
-_MANY = 256  # With fewer rows, spacing them costs more in writing than it saves in the kernel.
-_SCRATCH = 2**21  # Bytes of products that wait in the cache to be copied.
 _STACKED = 2**19  # Numbers in the factors that one batched product takes.
 
 
@@ -76,34 +74,6 @@ def worth_pairing(samples: int, outputs: int, positions: int, fan_in: int, fan_o
     # The factors; then that Gram, its sum and the identity; and one sample's pairs of positions.
     held = positions * (fan_in + outputs * fan_out) + outputs**2 * (3 * samples + positions**2)
     return paired < written and held < size
-
-
-@contextmanager
-def spaced_rows(
-    rows: int, size: int, like: Tensor, empty: Callable[[tuple[int, int]], Tensor]
-) -> Iterator[Tensor]:
-    """Allocate rows of gradients by `empty`, to be written inside the block. Rows that lay a whole
-    number of pages apart would compete for the same few lines of a CPU's cache, so those are a line
-    further apart."""
-    if not like.is_cpu or rows < _MANY or size * like.element_size() % _PAGE:
-        yield empty((rows, size))
-        return
-    spaced = empty((rows, size + _LINE // like.element_size()))
-    yield spaced[:, :size]
-    spaced[:, size:] = 0  # Doing this first would leave one thread to map all the pages.
-
-
-def multiply_into(out: Tensor, left: Tensor, right: Tensor) -> None:
-    """Write a batched matrix product to the rows of `out`, which may be spaced apart. Torch would
-    fill those by one small product after another, and share each of them among its threads."""
-    out = out.view(len(left), left.shape[1], right.shape[2])
-    if out.is_contiguous():
-        torch.bmm(left, right, out=out)
-        return
-    step = max(int(min(_SCRATCH, chosen_budget() / 32)) // out[0].nbytes, 1)
-    scratch = out.new_empty(out[:step].shape)
-    for to, one, other in zip(*(t.split(step) for t in (out, left, right)), strict=True):
-        to.copy_(torch.bmm(one, other, out=scratch[: len(to)]))
 
 
 def consolidate(

@@ -137,5 +137,6 @@ class Request:
 def gram_of_output(model: nn.Module, output: Tensor) -> Gram:
     """Return the Gram of an output, (samples, outputs), that the user has computed already."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    jacobian = Extractor(model, trainable, trace=False).jacobian_of(output)
-    return Gram(jacobian, jacobian, "matrix", jacobian.dtype, choose_backend("auto", output.device))
+    backend = choose_backend("auto", output.device)
+    jacobian = Extractor(model, trainable, trace=False).jacobian_of(output, backend)
+    return Gram(jacobian, jacobian, "matrix", jacobian.dtype, backend)

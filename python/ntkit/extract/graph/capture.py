@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ntkit.arrays import working_dtype
+from ntkit.backend.portable import Backend
 from ntkit.errors import NTKValueError
 from ntkit.extract.batch import Batch
 from ntkit.extract.graph.backward import output_backprops
@@ -35,6 +36,7 @@ def capture(
     probed: bool,
     independent: bool,
     in_groups: bool,
+    backend: Backend,
 ) -> tuple[list[Found], Tensor]:
     """Return each selected parameter's parts, and the output, (samples, outputs).
 
@@ -63,7 +65,7 @@ def capture(
     if not (is_settled or (private and not may_warn and is_proven(run, batch, runner))):
         probe = Probe(run, batch, ownership.layouts, independent)
     again = (lambda: runner.rows_afresh(batch)) if private and probe is None else None
-    found, rest, attached = _from_sites(run, ownership, meter, again)
+    found, rest, attached = _from_sites(run, ownership, meter, backend, again)
     del run  # One graph at a time, if that can be.
 
     if probe is not None:
@@ -87,14 +89,16 @@ def capture(
     return list(by_parameter.values()), output
 
 
-def capture_output(output: Tensor, selection: Selection) -> tuple[list[Found], Tensor]:
+def capture_output(
+    output: Tensor, selection: Selection, backend: Backend
+) -> tuple[list[Found], Tensor]:
     """Do the same for an output that has been computed already, and cannot be computed again."""
     run = Run.of(output, output, lambda leaf: selection.includes(leaf, True))
     run.graph.has_user_code = True  # Nobody watched for hooks.
     dtype = working_dtype(run.graph.reached.values()) or torch.float32
     require_precision(run.graph, dtype)
     meter = _meter(run, dtype, share=1.0)
-    found, rest, attached = _from_sites(run, find_layouts(run), meter, None)
+    found, rest, attached = _from_sites(run, find_layouts(run), meter, backend, None)
     if attached is not None:
         found |= explicit_gradients(attached, rest, None, meter, linear=False)
     return [found[key] for key in run.graph.reached], run.output.detach().to(dtype, copy=True)
@@ -108,7 +112,11 @@ def _meter(run: Run, dtype: torch.dtype, share: float, in_groups: bool = False) 
 
 
 def _from_sites(
-    run: Run, ownership: Ownership, meter: Meter, again: Callable[[], Tensor] | None
+    run: Run,
+    ownership: Ownership,
+    meter: Meter,
+    backend: Backend,
+    again: Callable[[], Tensor] | None,
 ) -> tuple[dict[int, Found], dict[int, Tensor], Tensor | None]:
     """Return what the sites give, and the leaves that are left over; both by the leaf's id. If any
     are, also return an output that has its graph.
@@ -116,7 +124,7 @@ def _from_sites(
     A graph that is all this call's own, and that can be built `again`, may be used up.
     """
     run, (layouts, reference, proven) = settle(run, ownership)
-    graph, carrier = run.graph, Carrier(meter)
+    graph, carrier, outputs = run.graph, Carrier(meter), run.output.shape[1]
     uncovered = set(graph.uncovered)
     for i, layout in enumerate(layouts):
         uncovered.update(graph.sites[i].view.origin.leaves if layout is None else ())
@@ -133,7 +141,7 @@ def _from_sites(
         unsure.update(leaves if graph.sites[i].needs_check or not proven else ())
         if layout is not None and not leaves <= uncovered:
             wanted[i] = layout
-            if chosen := summation(graph.sites[i], layout, alone[i], run.output.shape[1], meter):
+            if chosen := summation(graph.sites[i], layout, alone[i], outputs, meter, backend):
                 sums[i], graph.sites[i] = chosen, upright(graph.sites[i])
                 carrier.explicit.update(leaves if graph.sites[i].convolution else ())
     spend = again is not None and bool(sums) and not (uncovered or unsure)

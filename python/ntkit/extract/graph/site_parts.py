@@ -6,19 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ntkit.backend.portable import Backend
 from ntkit.extract.graph.backward import Summation, at_precision
 from ntkit.extract.graph.ownership import Layout
 from ntkit.extract.graph.sites import Site
 from ntkit.extract.graph.views import View, long_shape
 from ntkit.extract.meter import Meter
-from ntkit.jacobian.merging import (
-    multiply_into,
-    spaced_rows,
-    worth_factoring,
-    worth_keeping,
-    worth_pairing,
-)
+from ntkit.jacobian.merging import worth_factoring, worth_keeping, worth_pairing
 from ntkit.jacobian.parts import Dense, Outer, Part, Positional, Sparse
+from ntkit.jacobian.rows import spaced_rows
 from ntkit.torch_internals import results_of
 
 
@@ -49,7 +45,7 @@ def _is_factored(site: Site, layout: Layout, alone: bool) -> bool:
 
 
 def summation(
-    site: Site, layout: Layout, alone: bool, outputs: int, meter: Meter
+    site: Site, layout: Layout, alone: bool, outputs: int, meter: Meter, backend: Backend
 ) -> Summation | None:
     """Choose the form of a site's parts. If writing each sample's gradient out costs least, reserve
     that for one output and return the function that does it. Otherwise the rows are kept. A site
@@ -66,10 +62,12 @@ def summation(
     if _is_paired(site, layout, outputs, meter):
         return None
     meter.reserve(size)
-    return partial(_sum_rows if fan_in is None else _sum_products, layout, meter)
+    if fan_in is None:
+        return partial(_sum_rows, layout)
+    return partial(_sum_products, layout, meter, backend)
 
 
-def _sum_rows(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Tensor:
+def _sum_rows(layout: Layout, site: Site, gradient: Tensor) -> Tensor:
     rows = [axis for axis in range(len(site.shape)) if axis not in site.axes]
     if layout.table is None and layout.outer == 1 and site.shape[rows[0]] == layout.samples:
         if site.by_image is not None:
@@ -78,18 +76,27 @@ def _sum_rows(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Ten
     return layout.split(site.backprops(gradient)).sum(1)
 
 
-def _sum_products(layout: Layout, meter: Meter, site: Site, gradient: Tensor) -> Tensor:
-    samples, convolution = layout.samples, site.convolution
-    size = site.width * (site.fan_in or 1)
-    with spaced_rows(samples, size, gradient, partial(meter.empty, dtype=meter.dtype)) as out:
-        if convolution and layout.table is None and (layout.outer, len(gradient)) == (1, samples):
-            convolution.by_image(gradient, out, meter)
-        else:
-            f = layout.split(at_precision(site.lent_features(), meter.dtype))
-            g = layout.split(site.backprops(gradient))
-            down, along = (f, g) if site.transposed else (g, f)
-            multiply_into(out, down.mT, along)
+def _sum_products(
+    layout: Layout, meter: Meter, backend: Backend, site: Site, gradient: Tensor
+) -> Tensor:
+    size, empty = site.width * (site.fan_in or 1), partial(meter.empty, dtype=meter.dtype)
+    with spaced_rows(layout.samples, size, gradient, empty) as out:
+        write_products(layout, meter, backend, site, gradient, out)
     return out
+
+
+def write_products(
+    layout: Layout, meter: Meter, backend: Backend, site: Site, gradient: Tensor, out: Tensor
+) -> None:
+    """Write each sample's gradient of a weight to `out`, given that by the site's node."""
+    is_by_image = layout.table is None and (layout.outer, len(gradient)) == (1, layout.samples)
+    if site.convolution and is_by_image:
+        site.convolution.by_image(gradient, out, meter, backend)
+    else:
+        f = layout.split(at_precision(site.lent_features(), meter.dtype))
+        g = layout.split(site.backprops(gradient))
+        down, along = (f, g) if site.transposed else (g, f)
+        backend.write_gradients(down.mT, along.mT, out)
 
 
 def site_parts(
