@@ -11,8 +11,8 @@ namespace ntkit::cpu {
 // work, it throws.
 using Progress = std::function<void(double done)>;
 
-// Throws std::invalid_argument if the terms do not fit the result. Each entry is summed by one
-// thread in a fixed order, so `threads` changes no bit.
+// Throws std::invalid_argument if the terms do not fit the result. Each entry is summed in an
+// order that the shapes alone decide, so `threads` changes no bit.
 void assemble(const Isa& isa, const Product& product, int threads, const Progress& progress);
 
 }  // namespace ntkit::cpu

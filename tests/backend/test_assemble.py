@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ntkit.backend import _native
 from ntkit.backend.choice import choose_backend
 from ntkit.jacobian.terms import Side, Term
 from oracle import assert_close, points
@@ -43,6 +44,31 @@ def test_beside_the_edge_of_a_tall_tile(backend, rows, stored, summed, symmetric
     side = Side(points(rows[0], 1, 7, dtype=stored), points(*rows, 5, seed=1, dtype=stored))
     terms = [Term(side, side, 1.0)]
     assert_within_rounding(assemble(backend, terms, rows * 2, summed, symmetric), terms)
+
+
+@pytest.mark.parametrize(("stored", "summed"), PRECISIONS)
+@pytest.mark.parametrize(
+    ("rows", "columns"), [((40, 1), None), ((64, 3), None), ((5, 2), (33, 1)), ((1, 1), (192, 1))]
+)
+def test_a_small_deep_result_has_the_same_bits_on_any_threads(isa, rows, columns, stored, summed):
+    def side(shape, widths, seed):
+        g = points(*shape, 2 * widths[1], seed=seed, dtype=stored)[..., ::2]
+        return Side(points(shape[0], 1, widths[0], seed=seed, dtype=stored), g)
+
+    terms, symmetric = [], columns is None
+    for seed, widths in enumerate([(0, 9001), (300, 4500), (7, 0), (0, 1), (2, 3), (0, 8192)]):
+        left = side(rows, widths, seed)
+        terms.append(Term(left, left if symmetric else side(columns, widths, seed + 9), 0.5))
+    arrays = [
+        (f.numpy(), f2.numpy(), offset, g.numpy(), g2.numpy()) for (f, g), (f2, g2), offset in terms
+    ]
+    shape = *rows, *(columns or rows)
+    one, many = torch.full(shape, math.nan, dtype=summed), torch.empty(shape[::-1], dtype=summed)
+    _native.assemble(arrays, one.numpy(), symmetric, isa, 1)
+    _native.assemble(arrays, many.numpy().T, symmetric, isa, 3)
+    assert_within_rounding(one, terms)
+    assert torch.equal(one, many.permute(3, 2, 1, 0))
+    assert not symmetric or torch.equal(one, one.permute(2, 3, 0, 1))
 
 
 @pytest.mark.parametrize("n", [8, 33, 203])

@@ -91,6 +91,21 @@ void check_product(const Isa& isa, Shape shape) {
   }
 }
 
+// A small, deep result, which is summed in slices.
+template <class T>
+void check_slices(const Isa& isa) {
+  const Index n = 9, o = 2, width = 17001;
+  const Matrix<T> none(n, 1, 0), g(n, o, width);
+  const Term term{{none.view(), none.view()}, 1, {g.view(), g.view()}};
+  std::vector<T> out(n * o * n * o, NAN);
+  const Result result{out.data(), kScalar<T>, {n, o, o * n * o, n * o}, {n, o, o, 1}};
+  assemble(isa, {&term, 1, result, true}, 3, [](double) {});
+  for (Index at = 0; at < n * o * n * o; ++at) {
+    const double expected = dot(g, at / (n * o), g, at % (n * o));
+    expect(std::abs(out[at] - expected) <= 32 * kEps<T> * width, isa, "a sum of slices");
+  }
+}
+
 // sin and cos over many sizes, through a chain whose first weight is the angles and x is 1.
 template <class T>
 void check_sincos(const Isa& isa, bool cosine) {
@@ -199,6 +214,8 @@ void check(const Isa& isa) {
     check_sincos<float>(isa, cosine);
     check_sincos<double>(isa, cosine);
   }
+  check_slices<float>(isa);
+  check_slices<double>(isa);
   check_sweep<float>(isa);
   check_sweep<double>(isa);
   const Index halves[][4] = {{1, 1, 1, 1}, {7, 259, 5, 2}, {401, 13, 197, 3}, {200, 1, 48, 1}};
@@ -236,6 +253,7 @@ void check_teams(const Isa& isa) {
       std::thread([&] { check_sweep<double>(isa); }),
       std::thread([&] { check_halves<float, float>(isa, 900, 40, 50, 2); }),
       std::thread([&] { check_gradients<float>(isa, 3, 70, 99, 300, true); }),
+      std::thread([&] { check_slices<float>(isa); }),
       std::thread(interrupted)};
   for (std::thread& caller : callers) caller.join();
   std::printf("teams ok\n");
