@@ -76,6 +76,7 @@ class Extractor:
         modules = model.modules() if isinstance(model, nn.Module) and not self._chain else ()
         self._as_copy = any(isinstance(module, BORROWERS) for module in modules)
         self.in_groups = False  # Whether the caller handles `ManyOutputs`, by `of_outputs`.
+        self.own_gram = False  # Whether the caller only pairs a whole Jacobian with itself.
         self._group: slice | None = None
         self._stand_ins: Callable[..., StandIns] = StandIns
         self._draws = False  # Whether the model has been seen to draw from torch's generators.
@@ -164,7 +165,8 @@ class Extractor:
                     WHOLE_SHARE * working_budget(batch.device)
                 ):
                     raise OverBudget(size * 2 // 3)  # Part of it is freed before the next chunk.
-                jacobian = evaluate(batch, WHOLE_SHARE, False, lasting)
+                contracts = self.own_gram and self.dtype == self.factor_dtype
+                jacobian = evaluate(batch, WHOLE_SHARE, False, lasting, contracts)
         except OverBudget as over:
             per_sample = over.per_sample  # Leaving this block frees what was computed so far.
         if jacobian is None and not self.independent:
@@ -207,7 +209,13 @@ class Extractor:
         return footprint.peak // few
 
     def _evaluate(
-        self, backend: Backend, batch: Batch, share: float, probed: bool, lasting: bool = False
+        self,
+        backend: Backend,
+        batch: Batch,
+        share: float,
+        probed: bool,
+        lasting: bool = False,
+        contracts: bool = False,
     ) -> Held:
         if self._chain is not None:
             dtype = self.factor_dtype or self._chain.dtype
@@ -216,7 +224,7 @@ class Extractor:
                 how = dtype, share, self.selection, self._values, backend
                 return self._checked(*chain.backpropagate(self._chain, batch, *how))
         what = batch, self.selection, share, probed, self.independent, self.in_groups, backend
-        found, output = self.sandboxed(lambda runner: capture(runner, *what), batch)
+        found, output = self.sandboxed(lambda runner: capture(runner, *what, contracts), batch)
         if lasting:
             with ordinary_torch(batch.device):
                 found = [

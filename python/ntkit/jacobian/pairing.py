@@ -11,6 +11,7 @@ from ntkit.errors import NTKValueError
 from ntkit.full_precision import ordinary_torch
 from ntkit.jacobian.matching import pairs_of
 from ntkit.jacobian.parts import (
+    Contracted,
     Dense,
     Outer,
     Part,
@@ -58,6 +59,13 @@ def pair_terms(left: Held, right: Held, partners: Mapping[str, str], dtype: torc
     return total.terms()
 
 
+def own_terms(gradients: Tensor) -> list[Term]:
+    """Return the terms of the Gram of gradients, (samples, outputs, size), with themselves."""
+    total = _Sum(gradients.dtype)
+    total.dense(Dense(gradients), Dense(gradients))
+    return total.terms().fused
+
+
 class _Sum:
     """Collects terms. Each of the rules returns whether it could pair the two parts as they are."""
 
@@ -80,6 +88,11 @@ class _Sum:
                 self._of_long_rows.append(_in_runs(left, right))
         else:
             self._plain.append((left, right))
+        return True
+
+    def contracted(self, one: Contracted, other: Contracted) -> bool:
+        assert one is other
+        self._of_long_rows.append(one.gram.double())
         return True
 
     def sparse(self, one: Sparse, other: Sparse) -> bool:
@@ -149,6 +162,7 @@ _RULES: dict[tuple[type, type], Callable[[_Sum, Any, Any], bool]] = {
     (Outer, Dense): _Sum.outer,
     (Dense, Outer): _Sum.outer,
     (Dense, Dense): _Sum.dense,
+    (Contracted, Contracted): _Sum.contracted,
     (Sparse, Sparse): _Sum.sparse,
     (Positional, Positional): _Sum.positional,
     (Projected, Projected): _Sum.projected,

@@ -1,4 +1,4 @@
-"""Defines the five forms that a parameter's columns of the Jacobian can take.
+"""Defines the six forms that a parameter's columns of the Jacobian can take.
 
 Entry [n, a] of a part is the gradient of output a of sample n, with the parameter flattened. The
 real and imaginary parts of a complex parameter are neighbouring entries. A parameter that the model
@@ -8,7 +8,7 @@ uses several times has several parts, which add up.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -442,6 +442,27 @@ class Projected(Part):
     def with_own_features(self) -> "Projected":
         outers = tuple(outer.with_own_features() for outer in self.outers)
         return Projected(self.backprops, outers, self.directions, self.scales)
+
+
+@dataclass(eq=False, slots=True)
+class Contracted(Part):
+    """Only the gradients' Gram is left, and their norms, which stand as the `backprops`.
+
+    It is a parameter's only part, and is made only for a caller that pairs the whole Jacobian with
+    itself and does nothing else.
+    """
+
+    gram: Tensor  # (samples, 1, samples, 1)
+    length: int
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise AssertionError("These gradients have been reduced to their Gram.")
+
+    cost = select = add_to = vjp = jvp = with_backprops = _refuse
 
 
 def summed(tensors: Sequence[Tensor]) -> Tensor:

@@ -93,6 +93,7 @@ class Request:
         entries = len(self.batches[0]) * len(self.batches[-1])
         is_small = out is None and entries <= _SMALL_KERNEL
         self.extractor.in_groups = is_small and self._reduction in ("trace", "diagonal")
+        self.extractor.own_gram = len(self.batches) == 1
         try:
             return self.gram().dense(out, progress)
         except ManyOutputs as many:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from ntkit.backend.portable import Backend
 from ntkit.errors import NTKValueError
 from ntkit.extract.batch import Batch
 from ntkit.extract.graph.backward import output_backprops
+from ntkit.extract.graph.contraction import Contractor, contractible
 from ntkit.extract.graph.derived import Carrier
 from ntkit.extract.graph.explicit import explicit_gradients
 from ntkit.extract.graph.forward import Run, Runner, require_precision
@@ -37,11 +39,13 @@ def capture(
     independent: bool,
     in_groups: bool,
     backend: Backend,
+    contracts: bool,
 ) -> tuple[list[Found], Tensor]:
     """Return each selected parameter's parts, and the output, (samples, outputs).
 
     `share` is of the memory budget. A model already `probed` on this batch is not probed again.
-    Unless `independent`, samples may interact. `in_groups` is as for `Meter`.
+    Unless `independent`, samples may interact. `in_groups` is as for `Meter`. If it `contracts`,
+    the parts may serve for nothing but their own Gram.
     """
     if isinstance(model := runner.sandbox.model, nn.Module) and runner.dtype is not None:
         widths = [m.out_features for m in model.modules() if isinstance(m, nn.Linear)]
@@ -65,7 +69,8 @@ def capture(
     if not (is_settled or (private and not may_warn and is_proven(run, batch, runner))):
         probe = Probe(run, batch, ownership.layouts, independent)
     again = (lambda: runner.rows_afresh(batch)) if private and probe is None else None
-    found, rest, attached = _from_sites(run, ownership, meter, backend, again)
+    original = runner.sandbox.stand_ins.original if contracts else None
+    found, rest, attached = _from_sites(run, ownership, meter, backend, again, original)
     del run  # One graph at a time, if that can be.
 
     if probe is not None:
@@ -117,11 +122,13 @@ def _from_sites(
     meter: Meter,
     backend: Backend,
     again: Callable[[], Tensor] | None,
+    original: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[dict[int, Found], dict[int, Tensor], Tensor | None]:
     """Return what the sites give, and the leaves that are left over; both by the leaf's id. If any
     are, also return an output that has its graph.
 
-    A graph that is all this call's own, and that can be built `again`, may be used up.
+    A graph that is all this call's own, and that can be built `again`, may be used up. Given the
+    way to each leaf's `original`, large weights are contracted.
     """
     run, (layouts, reference, proven) = settle(run, ownership)
     graph, carrier, outputs = run.graph, Carrier(meter), run.output.shape[1]
@@ -136,6 +143,8 @@ def _from_sites(
     uses = Counter(site.view.origin for site in graph.sites)
     alone = [uses[site.view.origin] == 1 for site in graph.sites]
     proven = proven and not any(dtype.is_complex for dtype in graph.dtypes)
+    large = contractible(graph, run.output, original) if original and proven else ()
+    contractor = Contractor(meter, backend)
     for i, layout in enumerate(layouts):
         leaves = graph.sites[i].view.origin.leaves.keys()
         unsure.update(leaves if graph.sites[i].needs_check or not proven else ())
@@ -144,15 +153,18 @@ def _from_sites(
             if chosen := summation(graph.sites[i], layout, alone[i], outputs, meter, backend):
                 sums[i], graph.sites[i] = chosen, upright(graph.sites[i])
                 carrier.explicit.update(leaves if graph.sites[i].convolution else ())
+                if i in large and not graph.sites[i].view.flipped:
+                    sums[i] = partial(contractor.summation, i, layout)
     spend = again is not None and bool(sums) and not (uncovered or unsure)
     backprops = output_backprops(run, sums, meter, again is not None, spend)
     for i, layout in wanted.items():
         site, rows = upright(graph.sites[i]), backprops[i]
-        for part in [Dense(rows)] if i in sums else site_parts(site, layout, alone[i], rows, meter):
+        own = [contractor.parts.get(i) or Dense(rows)] if i in sums else None
+        for part in own or site_parts(site, layout, alone[i], rows, meter):
             carrier.add(site.view, part)
             if site.convolution and not part.factored():
                 carrier.explicit.update(site.view.origin.leaves)
-    del backprops
+    del backprops, contractor, sums
     found = carrier.finish(graph.derived, covered)
 
     unsure = (unsure | carrier.by_rule) & found.keys()
