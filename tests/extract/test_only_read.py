@@ -21,6 +21,7 @@ import ntkit
 import oracle
 import wild_zoo
 import zoo
+from ntkit.extract.sandbox import Sandbox
 from oracle import assert_close, points
 
 F64 = torch.float64
@@ -330,3 +331,28 @@ def test_cached_parametrisations_are_left_to_the_user(wrap):
             assert_close(ntkit.ntk(net, x), kernel)
         actual = torch.autograd.grad(net(x).sum(), net.parameters())
     assert all(map(torch.equal, actual, expected))
+
+
+def test_a_call_that_waited_for_another_threads_leaves_no_cached_weight(monkeypatch):
+    net, x, waiting = gelu(), points(5, 2), threading.Event()
+    parametrizations.orthogonal(net[0])
+    other, run = threading.Thread(target=lambda: ntkit.ntk(model, x)), Sandbox.run
+
+    def announced(*arguments):
+        if threading.current_thread() is other:
+            waiting.set()
+        return run(*arguments)
+
+    def model(x):
+        y = net(x)
+        if other.ident is None:  # It starts while this run's weight is in the cache.
+            other.start()
+            assert waiting.wait(60)
+        return y
+
+    monkeypatch.setattr(Sandbox, "run", announced)
+    with parametrize.cached():
+        ntkit.ntk(model, x)
+        other.join()
+        net(x).sum().backward()
+    assert net[0].parametrizations.weight.original.grad is not None

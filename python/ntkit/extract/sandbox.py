@@ -74,7 +74,7 @@ class Sandbox:
         self._thread, self._changes = threading.get_ident(), Changes()
         self._copier = Copier(stand_ins.of)
         self._twin: Callable[..., Any] | None = None  # What is called.
-        self._cached = set(internals.cached_weights())
+        self._cached: set[object] = set()  # The user's own keys in torch's cache of weights.
         self._calling = False
         self._recomputing: nn.Module | None = None
         self._met: set[tuple[int, ...]] = set()  # Ids of each module called, and its parameters.
@@ -94,6 +94,7 @@ class Sandbox:
                 return work()
 
         with self._lock:
+            self._cached = set(internals.cached_weights())
             return shielded(prepared, self._close, self.draws.take_back)
 
     def _close(self) -> None:
