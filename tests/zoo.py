@@ -49,6 +49,23 @@ def navier_stokes(net, x):
     return torch.stack([*momentum, u[:, 0] + v[:, 1]], 1)
 
 
+class Wrapped(torch.Tensor):
+    """Has no memory of its own, like a quantised tensor. Its views and multiples are wrapped too."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner):
+        where = {"strides": inner.stride(), "storage_offset": inner.storage_offset()}
+        made = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, **where)
+        made.inner = inner
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        result = func(*(a.inner if isinstance(a, cls) else a for a in args), **kwargs or {})
+        return cls(result) if func.is_view or func is torch.ops.aten.mul.Tensor else result
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -184,6 +184,13 @@ def with_memory(tensor: Tensor) -> Tensor:
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Return whether its address leads to its entries. That of autograd's zero does not, nor need
+    that of a subclass which does its own arithmetic."""
+    is_torchs = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_torchs and not tensor._is_zerotensor()
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, if it is a view."""
     return tensor._base

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import zoo
 from ntkit.backend import _native
 from ntkit.backend.choice import choose_backend
 from oracle import assert_close, points
@@ -78,11 +79,19 @@ def lazily_negated(tensor):
     return torch.complex(tensor, -tensor).conj().imag
 
 
-@pytest.mark.parametrize("form", [torch.clone, misaligned, lazily_negated])
+@pytest.mark.parametrize("form", [torch.clone, misaligned, lazily_negated, zoo.Wrapped])
 def test_a_users_tensor_is_read_in_any_form(backend, form):
     down, along, out = points(2, 9, 6, 5), points(2, 4, 3, 6, 5, seed=1), points(2, 108)
     choose_backend(backend, out.device).write_gradients(form(down.clone()), form(along), out)
     assert_close(out, torch.einsum("naij,nbcij->nabc", down, along).flatten(1))
+
+
+def test_autograds_zero_has_no_memory_to_read(backend):
+    down, out = points(2, 9, 6, 5), points(2, 36)
+    zero = torch._efficientzerotensor((2, 4, 6, 5), dtype=down.dtype)
+    np.ones(zero.shape)  # NumPy answers a null address with memory that it has just freed.
+    choose_backend(backend, out.device).write_gradients(down, zero, out)
+    assert not out.any()
 
 
 def test_a_users_tensor_can_still_be_resized(backend):

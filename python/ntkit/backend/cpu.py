@@ -15,7 +15,7 @@ from ntkit.jacobian.parts import Bilinear
 from ntkit.jacobian.terms import Term
 from ntkit.memory import ALWAYS_FITS, allocate, chosen_budget
 from ntkit.progress import Progress
-from ntkit.torch_internals import is_transformed
+from ntkit.torch_internals import has_memory, is_transformed
 
 try:
     from ntkit.backend import _native
@@ -42,8 +42,6 @@ def usable_isas() -> list[str]:
 
 
 class CpuBackend(Backend):
-    reads_patches = True
-
     def __init__(self) -> None:
         usable = usable_isas()
         forced = os.environ.get(ISA_VARIABLE, "").strip().lower()
@@ -90,11 +88,17 @@ class CpuBackend(Backend):
         if widen:
             out.copy_(total)
 
+    def reads_in_place(self, *tensors: Tensor) -> bool:
+        return not is_transformed() and all(
+            has_memory(t) and not (t.is_neg() or t.data_ptr() % t.itemsize) for t in tensors
+        )
+
     def write_gradients(self, down: Tensor, along: Tensor, out: Tensor) -> None:
         is_small = along.ndim == 3 and along.shape[1:].numel() * down.shape[1] < _LARGE_PRODUCT
-        if is_small or not (down.numel() and along.numel()) or is_transformed():
+        if is_small or not (down.numel() and along.numel() and self.reads_in_place(down, along)):
             return super().write_gradients(down, along, out)
-        factors = _lent(down.flatten(2)), _lent(along)
+        # They may be the user's, and `numpy()` would forbid resizing them.
+        factors = np.from_dlpack(down.detach().flatten(2)), np.from_dlpack(along.detach())
         matrices = out.unflatten(1, (down.shape[1], -1)).numpy()
         _native.gradients(*factors, along.ndim - down.ndim + 1, matrices, self.isa, self._threads)
 
@@ -125,12 +129,6 @@ class CpuBackend(Backend):
         ]
         _native.sweep(x.numpy(), arrays, self.isa, self._threads)
         return values, backprops
-
-
-def _lent(tensor: Tensor) -> Any:
-    """View a tensor that may be the user's as an array. `numpy()` would forbid resizing it."""
-    tensor = tensor.detach().resolve_neg()
-    return np.from_dlpack(tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor)
 
 
 def _share_out(

@@ -41,7 +41,6 @@ class Backend:
     """Does the arithmetic on factors. It knows nothing of the model that they came from."""
 
     label = "torch"
-    reads_patches = False  # Whether `write_gradients` takes a view of patches without copying it.
 
     def vjp(self, queue: Sequence[Bilinear], vectors: Tensor) -> None:
         """Add each product with `vectors`, (samples, outputs, k), to its matrices."""
@@ -72,6 +71,10 @@ class Backend:
             block.copy_(total)
             if progress is not None:
                 progress(done / len(tiles))
+
+    def reads_in_place(self, *tensors: Tensor) -> bool:
+        """Return whether `write_gradients` takes any view of these without copying it."""
+        return False
 
     def write_gradients(self, down: Tensor, along: Tensor, out: Tensor) -> None:
         """Write each sample's sum of outer products over its positions to `out`, (samples, a × b).

@@ -14,7 +14,7 @@ from ntkit.extract.graph.forward import Run, backward_failure
 from ntkit.extract.graph.sites import Site
 from ntkit.extract.meter import Meter
 from ntkit.memory import chosen_budget, keep_to_budget, return_freed_memory
-from ntkit.torch_internals import results_of, with_memory
+from ntkit.torch_internals import has_memory, results_of, with_memory
 
 # It takes a site and the gradient by its node's value, and gives each sample's own sum over rows.
 Summation: TypeAlias = Callable[[Site, Tensor], Tensor]
@@ -164,7 +164,8 @@ def output_backprops(
         return cotangent, _pull_and_sum(run, cotangent, sums, private, last, pruned)
 
     def memory(p: Tensor) -> object:
-        return p.data_ptr(), p.shape, p.stride() if p.shape[1] > 1 else p.stride(0)
+        address = p.data_ptr() if has_memory(p) else id(p)
+        return address, p.shape, p.stride() if p.shape[1] > 1 else p.stride(0)
 
     (samples, outputs), (cotangent, first) = run.output.shape, one_pass(0)
     keys = [memory(part) for part in first]

@@ -49,7 +49,7 @@ class Convolution(NamedTuple):
         that of the convolution's value."""
         is_pointwise = {*self.weight_shape[2:], *self.strides} == {1} and not any(self.paddings)
         each = math.prod(gradient.shape[2:]) * math.prod(self.weight_shape[1:])
-        if backend.reads_patches:
+        if backend.reads_in_place(gradient, self.images):
             lengths = zip(self.images.shape[2:], self.paddings, strict=True)
             each = self.images.shape[1] * math.prod(n + 2 * padding for n, padding in lengths)
         at_a_time = meter.samples_at_a_time(2 * each)
