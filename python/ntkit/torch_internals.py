@@ -269,6 +269,20 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
         return False  # Otherwise torch imports its compiler, which takes seconds.
 
 
+@functools.cache
+def _idle_script() -> Any:
+    return torch.jit.CompilationUnit("def idle():\n  return 0\n")
+
+
+def script_witness() -> Callable[[], bool]:
+    """Return a function that tells whether this thread has run any TorchScript since now."""
+    latest = getattr(torch.jit, "last_executed_optimized_graph", lambda: None)
+    if latest() is not None:  # The same script may run again, so another takes its place.
+        _idle_script().idle()
+    before = latest()
+    return lambda: latest() is not before
+
+
 def mode_restorer() -> Callable[[], None]:
     """Return a function that puts this thread's modes back as they are now."""
     core: Any = torch._C

@@ -196,6 +196,41 @@ def test_a_script_that_leaves_a_batchs_sum_in_a_constant_is_no_chain():
         ntkit.ntk(net, points(5, 3))
 
 
+def _width(h: torch.Tensor) -> float:
+    return 1.0 + h.size(-1)
+
+
+def _entries(h: torch.Tensor) -> float:
+    return 2.0 if h.numel() > 0 else 1.0
+
+
+def _axes(h: torch.Tensor) -> float:
+    return 2.0 if h.dim() == 2 else 1.0
+
+
+def _precision(h: torch.Tensor) -> float:
+    return 2.0 if h.dtype == torch.float64 else 1.0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("question", [_width, _entries, _axes, _precision])
+@pytest.mark.parametrize("of_input", [False, True])
+def test_a_script_learns_nothing_false_from_a_placeholder(question, of_input):
+    gain, x = torch.jit.script(question), points(5, 3)
+    net = zoo.two_layers(lambda m, x: m.b(torch.sin((h := m.a(x)) * gain(x if of_input else h))))
+    for _ in range(3):
+        assert_close(ntkit.ntk(net, x), oracle.kernel(net, x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_script_that_ran_earlier_changes_no_route():
+    script, seen = torch.jit.script(_width), []
+    net = zoo.two_layers(lambda m, x: seen.append(x) or m.b(m.a(x).sin()))
+    for _ in range(4):  # Torch changes a script's graph in its first few runs.
+        script(points(2))
+        assert recognise.recognise_chain(net) is not None
+
+
 @pytest.mark.parametrize("refers_to_itself", [False, True])
 def test_a_model_is_not_kept_alive(refers_to_itself):
     net = ntkit.MLP([3, 4, 1])

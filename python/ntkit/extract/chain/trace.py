@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from ntkit.backend.portable import Layer
 from ntkit.extract.chain.encoding import OPERATIONS, Encoding, Recorder
 from ntkit.networks.activations import ACTIVATIONS
-from ntkit.torch_internals import DispatchMode, base_of, gradient_hooks
+from ntkit.torch_internals import DispatchMode, base_of, gradient_hooks, script_witness
 
 
 class Chain(NamedTuple):
@@ -182,11 +182,14 @@ class _NothingUnseen(DispatchMode):
 
 def trace_chain(model: Callable[..., Any], is_opaque: bool) -> Chain | None:
     """A model `is_opaque` if its code has not been read, and so may call anything."""
-    trace = _Trace()
+    # A script can read a placeholder's shape or dtype, which is no operation that a mode sees.
+    trace, ran_a_script = _Trace(), script_witness() if is_opaque else lambda: False
     try:
         with _NothingUnseen(trace) if is_opaque else nullcontext(), trace:
             output = model(trace.x)
     except Exception:  # A real error comes again, with its cause, when the model meets real data.
+        return None
+    if ran_a_script():
         return None
     if isinstance(output, tuple) and output and all(map(trace.is_data, output[1:])):
         output = output[0]
