@@ -50,7 +50,7 @@ def navier_stokes(net, x):
 
 
 class Wrapped(torch.Tensor):
-    """Has no memory of its own, like a quantised tensor. Its views and multiples are wrapped too."""
+    """Has no memory of its own, like a quantised tensor. Its views and multiples are wrapped."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
