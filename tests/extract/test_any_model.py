@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn.utils import parametrizations
 
 import ntkit
 import oracle
+import tools
 import wild_zoo
 import zoo
 from oracle import assert_close, points
@@ -192,6 +194,18 @@ def test_inference_mode():
     assert_close(ntkit.ntk(made_there, x), oracle.kernel(copy.deepcopy(made_there), x))
     with pytest.raises(ntkit.NTKError, match=r"outside torch\.inference_mode"):
         ntkit.ntk(lambda x: net(x) * gains, x)
+
+
+def test_a_first_call_in_inference_mode():
+    """That call also imports most of ntkit."""
+    code = """if True:
+        import torch, ntkit
+        net, x = torch.nn.Linear(2, 1), torch.ones(1, 2)
+        with torch.inference_mode():
+            print(ntkit.ntk(net, x).item())
+        print(ntkit.ntk(net, x).item())
+    """
+    assert tools.run(sys.executable, "-c", code) == ["3.0", "3.0"]
 
 
 def test_a_second_reference_to_a_converted_parameter():

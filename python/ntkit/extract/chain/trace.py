@@ -50,7 +50,6 @@ class _Unrecognised(Exception):
 
 
 _Layers = tuple[Layer, ...]
-_NOTHING = torch.empty(0, device="cpu")
 
 # What a model may do with tensors other than the placeholder: transpose them, or ask what they are.
 _HARMLESS = {
@@ -80,13 +79,15 @@ class _Trace(TorchFunctionMode):
         self.retired: list[Tensor] = []  # Held, so that no id is reused.
         self.refused = False  # Stays set even if the model catches the exception.
         self.is_in_a_call = False
+        # It is no constant of the module, which may have been imported in inference mode.
+        self._nothing = torch.empty(0, device="cpu")
         self.x = self.placeholder(())
         self.recorder = Recorder(self.x)
         self.sources = {id(self.x): self.x}  # For each placeholder, its first layer's input.
 
     def placeholder(self, layers: _Layers) -> Tensor:
         # A leaf that requires grad: code that bypasses this mode cannot change it in place.
-        made = _NOTHING.detach().requires_grad_()
+        made = self._nothing.detach().requires_grad_()
         vars(made)["ntkit_placeholder"] = True
         self.placeholders[id(made)] = made, layers
         return made
