@@ -38,10 +38,8 @@ TileGrid plan(const Product& product, Index panel_columns, int threads) {
 }
 
 Factor columns_of(Factor factor, Index first, Index count) {
-  const Index bytes = factor.scalar == Scalar::float32 ? 4 : 8;
-  factor.data = static_cast<const char*>(factor.data) + first * factor.column_stride * bytes;
   factor.width = count;
-  return factor;
+  return shifted(factor, first * factor.column_stride);
 }
 
 // Deals the terms out in order, about `length` columns to a slice. A term with features stays
@@ -88,17 +86,14 @@ void assemble_slices(const Kernels& kernels, const Product& product,
   };
   parallel_for(jobs, threads, run, [&] { progress(done / static_cast<double>(jobs)); });
 
-  const auto offset = [](const Rows& side, Index i) {
-    return i / side.outputs * side.sample_stride + i % side.outputs * side.output_stride;
-  };
   for (Index i = 0; i < rows; ++i) {
     double totals[kSmall] = {};
     for (int job = 0; job < jobs; ++job) {
       const T* from = static_cast<const T*>(sums.of(job)) + i * columns;
       for (Index j = 0; j < columns; ++j) totals[j] += from[j];
     }
-    T* to = static_cast<T*>(result.data) + offset(down, i);
-    for (Index j = 0; j < columns; ++j) to[offset(across, j)] = static_cast<T>(totals[j]);
+    T* to = static_cast<T*>(result.data) + row_offset(down, i);
+    for (Index j = 0; j < columns; ++j) to[row_offset(across, j)] = static_cast<T>(totals[j]);
   }
 }
 

@@ -27,7 +27,7 @@ inline Index widest_tile(Scalar scalar) {
   constexpr Index cache = 0;
 #endif
   const Index halves = cache > 0 ? greater(lesser(2 * cache / kUsualCache, 4), 1) : 2;
-  return halves * (kPanelBytes / 2) / (scalar == Scalar::float32 ? 4 : 8);
+  return halves * (kPanelBytes / 2) / bytes_of(scalar);
 }
 
 // Waking a thread takes about as long as a million multiply-adds. The cap is there because OpenMP

@@ -7,12 +7,6 @@
 namespace ntkit::cpu {
 namespace {
 
-template <class T>
-Factor of_sample(Factor factor, Index offset) {
-  factor.data = static_cast<const T*>(factor.data) + offset;
-  return factor;
-}
-
 // Like `pack_panels`, for a factor whose entry (j, k) is values[rows[j] + columns[k]].
 template <class T>
 void gather_panels(const T* values, const Index* rows, Index count, const Index* columns,
@@ -46,8 +40,8 @@ template <class T>
 void gradient_tile(const Gradients& all, Index sample, const Tile& tile, void* scratch,
                    const Interrupt& interrupt) {
   static_assert(kLongestRun <= kStripStride<T>);
-  const Factor down = of_sample<T>(all.down, sample * all.down_step);
-  const Factor along = of_sample<T>(all.along, sample * all.along_step);
+  const Factor down = shifted(all.down, sample * all.down_step);
+  const Factor along = shifted(all.along, sample * all.along_step);
   const Index positions = down.width, stride = along.rows.samples;
   const Index run = divide_up(positions, divide_up(positions, kLongestRun));
   T* panels = static_cast<T*>(scratch);

@@ -23,8 +23,7 @@ void write_gradients(const Isa& isa, const Gradients& gradients, Index samples, 
   const Index tiles = tile_count(grid);
   threads = static_cast<int>(lesser(threads, samples * tiles));
 
-  const Workspace scratch(kLongestRun * grid.tile_columns * (scalar == Scalar::float32 ? 4 : 8),
-                          threads);
+  const Workspace scratch(kLongestRun * grid.tile_columns * bytes_of(scalar), threads);
   const auto run = [&](Index job, int worker, const Interrupt& interrupt) {
     kernels.gradient_tile(gradients, job / tiles, tile_at(grid, job % tiles), scratch.of(worker),
                           interrupt);

@@ -73,6 +73,19 @@ struct Isa {
   Kernels float32, float64;
 };
 
+static constexpr Index bytes_of(Scalar scalar) { return scalar == Scalar::float32 ? 4 : 8; }
+
+static constexpr Index row_offset(const Rows& rows, Index row) {
+  if (rows.outputs == 1) return row * rows.sample_stride;
+  return row / rows.outputs * rows.sample_stride + row % rows.outputs * rows.output_stride;
+}
+
+// The same layout, starting so many elements further on.
+static inline Factor shifted(Factor factor, Index elements) {
+  factor.data = static_cast<const char*>(factor.data) + elements * bytes_of(factor.scalar);
+  return factor;
+}
+
 // Of a factor with one output.
 static constexpr Factor transposed(const Factor& matrix) {
   return {matrix.data,

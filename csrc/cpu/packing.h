@@ -7,11 +7,6 @@
 namespace ntkit::cpu {
 namespace {
 
-NTKIT_INLINE Index row_offset(const Rows& rows, Index row) {
-  if (rows.outputs == 1) return row * rows.sample_stride;
-  return row / rows.outputs * rows.sample_stride + row % rows.outputs * rows.output_stride;
-}
-
 // Whether a column's entries are neighbours in memory.
 NTKIT_INLINE bool is_transposed(const Factor& factor) {
   return factor.rows.outputs == 1 && factor.rows.sample_stride == 1;
@@ -131,7 +126,7 @@ NTKIT_INLINE void prefetch_row(const Piece& piece, Index i) {
   const bool single = piece.factor.scalar == Scalar::float32;
   const char* from = single ? reinterpret_cast<const char*>(row_start<float>(piece, i))
                             : reinterpret_cast<const char*>(row_start<double>(piece, i));
-  const Index bytes = piece.depth * (single ? 4 : 8);
+  const Index bytes = piece.depth * bytes_of(piece.factor.scalar);
   for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
 }
 
