@@ -24,7 +24,7 @@ from ntkit.extract.graph.walk import leaves_behind
 from ntkit.extract.meter import Meter
 from ntkit.extract.selection import Found, Selection
 from ntkit.jacobian.merging import consolidate
-from ntkit.jacobian.parts import Dense
+from ntkit.jacobian.parts import Dense, Part
 
 # For each value at a site, the graph holds about this many numbers, and a backward pass one more.
 _HELD_PER_VALUE = 3
@@ -159,8 +159,11 @@ def _from_sites(
     backprops = output_backprops(run, sums, meter, again is not None, spend)
     for i, layout in wanted.items():
         site, rows = upright(graph.sites[i]), backprops[i]
-        own = [contractor.parts.get(i) or Dense(rows)] if i in sums else None
-        for part in own or site_parts(site, layout, alone[i], rows, meter):
+        if i in sums:
+            parts: list[Part] = [contractor.parts.get(i) or Dense(rows)]
+        else:
+            parts = site_parts(site, layout, alone[i], rows, meter)
+        for part in parts:
             carrier.add(site.view, part)
             if site.convolution and not part.factored():
                 carrier.explicit.update(site.view.origin.leaves)

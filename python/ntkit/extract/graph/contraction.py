@@ -36,9 +36,10 @@ def contractible(graph: Graph, output: Tensor, original: Callable[[Tensor], Tens
     leaves = Counter(id(original(leaf)) for leaf in graph.reached.values())
 
     def is_whole(site: Site) -> bool:
-        origin, (key, leaf) = site.view.origin, next(iter(site.view.origin.leaves.items()))
-        is_direct = origin.node is None and not site.view.is_scaled
-        return is_direct and uses[key] == leaves[id(original(leaf))] == 1
+        if site.view.origin.node is not None or site.view.is_scaled:
+            return False
+        ((key, leaf),) = site.view.origin.leaves.items()
+        return uses[key] == leaves[id(original(leaf))] == 1
 
     return {
         i
